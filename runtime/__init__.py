@@ -1,0 +1,30 @@
+"""Reconstruction without PyTorch. Names load on first use, which keeps the commands' start quick."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flowinfer.runtime.arrays import KSpace as KSpace
+    from flowinfer.runtime.chain import reconstruct as reconstruct
+    from flowinfer.runtime.errors import FlowError as FlowError
+    from flowinfer.runtime.geometry import Geometry as Geometry
+    from flowinfer.runtime.outputs import write_outputs as write_outputs
+    from flowinfer.runtime.result import Result as Result
+    from flowinfer.runtime.result import read_result as read_result
+
+_MODULES = {
+    "FlowError": "errors",
+    "Geometry": "geometry",
+    "KSpace": "arrays",
+    "Result": "result",
+    "read_result": "result",
+    "reconstruct": "chain",
+    "write_outputs": "outputs",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

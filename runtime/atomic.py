@@ -1,0 +1,35 @@
+"""Files that appear whole or not at all."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from flowinfer.runtime.errors import FlowError, explained
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """A path to write to, which takes the place of ``path`` if the block ends without an error."""
+    partial = path.with_name(f".partial-{secrets.token_hex(6)}{path.suffix}")
+    # HDF5 reports a full disk as RuntimeError when it closes a file.
+    with explained(f"cannot write {path}", OSError, RuntimeError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def check_writable(paths: Iterable[Path], *, overwrite: bool) -> None:
+    """Fail now, not after the work, where ``paths`` are taken or cannot be made."""
+    for path in paths:
+        if path.exists() and not overwrite:
+            raise FlowError(f"{path} exists; choose another place, or add --overwrite")
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise FlowError(f"cannot write {path}: {folder} is not a folder that you may write to")

@@ -1,0 +1,99 @@
+"""The parts of the ISMRMRD XML header that a reconstruction needs. Everything else is ignored."""
+
+import math
+from dataclasses import dataclass
+from xml.etree.ElementTree import Element, ParseError
+
+from defusedxml import DefusedXmlException, ElementTree
+
+from flowinfer.runtime.errors import FlowError, explained, quoted
+
+
+@dataclass(frozen=True)
+class Space:
+    matrix: tuple[int, ...]
+    """x, y, z."""
+    fov_mm: tuple[float, ...]
+
+    @property
+    def voxel_mm(self) -> tuple[float, ...]:
+        return tuple(fov / size for fov, size in zip(self.fov_mm, self.matrix, strict=True))
+
+
+def parse_xml(text: bytes, what: str) -> Element:
+    """Parse up to the first NUL, which some senders count into the text. Entities and DTDs are refused."""
+    try:
+        with explained(f"{what} is not valid XML", ParseError, LookupError):
+            return ElementTree.fromstring(text.partition(b"\0")[0].strip(), forbid_dtd=True)
+    except DefusedXmlException:
+        raise FlowError(f"{what} declares a DTD or entities, which are not allowed") from None
+    except ValueError as error:
+        raise FlowError(f"{what} is not valid XML: {error}") from None
+
+
+def _anywhere(path: str) -> str:
+    """``path`` in any namespace."""
+    return "/".join("{*}" + name for name in path.split("/"))
+
+
+def _text(element: Element, path: str) -> str:
+    return element.findtext(_anywhere(path), "").strip()
+
+
+class Header:
+    """Fields are read on demand, so a noise measurement needs no valid encoding section."""
+
+    def __init__(self, xml: bytes) -> None:
+        self._root = parse_xml(xml, "the ISMRMRD header")
+        if self._root.tag.rpartition("}")[2] != "ismrmrdHeader":
+            raise FlowError("the header's root element is not ismrmrdHeader, so this is not an ISMRMRD scan")
+
+    def text(self, path: str) -> str:
+        """The text of the first element at ``path``, such as ``encoding/trajectory``; empty if there is none."""
+        return _text(self._root, path)
+
+    def number(self, path: str) -> float | None:
+        if not (text := self.text(path)):
+            return None
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not abs(value) < 1e12:
+            raise FlowError(f"the header's {path} is {quoted(text)}, which is not a usable number")
+        return value
+
+    def space(self, name: str) -> Space:
+        """``encodedSpace`` or ``reconSpace``."""
+        matrix, fov_mm = (
+            [self.number(f"encoding/{name}/{part}/{axis}") or 0 for axis in "xyz"]
+            for part in ("matrixSize", "fieldOfView_mm")
+        )
+        if min(matrix) < 1 or min(fov_mm) < 1e-3:
+            raise FlowError(f"the header's {name} needs a positive matrixSize and fieldOfView_mm on each axis")
+        return Space(tuple(map(int, matrix)), tuple(fov_mm))
+
+    def limit(self, counter: str, part: str) -> int | None:
+        """The ``minimum``, ``maximum`` or ``center`` of a counter."""
+        value = self.number(f"encoding/encodingLimits/{counter}/{part}")
+        return None if value is None else int(value)
+
+    @property
+    def user_parameters(self) -> dict[str, str]:
+        entries = self._root.findall(_anywhere("userParameters/*"))
+        return {_text(entry, "name"): _text(entry, "value") for entry in entries}
+
+    @property
+    def measurement_id(self) -> str:
+        return self.text("measurementInformation/measurementID")
+
+    @property
+    def noise_measurement_id(self) -> str:
+        """The separate noise measurement that this scan names; empty if there is none."""
+        for entry in self._root.findall(_anywhere("measurementInformation/measurementDependency")):
+            if _text(entry, "dependencyType").lower() == "noise":
+                named = _text(entry, "measurementID")
+                # A bare number replaces the last part of the scan's own ID.
+                prefix, separator, _ = self.measurement_id.rpartition("_")
+                return prefix + separator + named if named.isdigit() else named
+        return ""

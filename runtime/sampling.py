@@ -1,0 +1,70 @@
+"""Which k-space points were acquired. Samples are stored as a list, never on the zero-filled grid."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Sampling:
+    shape: tuple[int, int, int, int]
+    """Encodings, frames, partitions and lines: ``(V, T, Z, Y)``."""
+    index: np.ndarray
+    """``(N,)`` ascending, distinct flat indices into ``shape``."""
+
+    @classmethod
+    def from_mask(cls, mask: np.ndarray) -> "Sampling":
+        """``mask`` is boolean, ``(V, T, Z, Y)``."""
+        encodings, frames, partitions, lines = mask.shape
+        return cls((encodings, frames, partitions, lines), np.flatnonzero(mask))
+
+    @cached_property
+    def mask(self) -> np.ndarray:
+        """Boolean, ``(V, T, Z, Y)``."""
+        mask = np.zeros(self.shape, bool)
+        mask.flat[self.index] = True
+        return mask
+
+    @cached_property
+    def coordinates(self) -> tuple[np.ndarray, ...]:
+        """Encoding, frame, kz and ky of each sample, each ``(N,)``."""
+        return np.unravel_index(self.index, self.shape)
+
+    @property
+    def rate(self) -> float:
+        """The true acceleration R: grid points per acquired point."""
+        return math.prod(self.shape) / len(self.index)
+
+    def select(self, encodings: Sequence[int]) -> tuple["Sampling", np.ndarray]:
+        """The sampling of some ascending ``encodings``, and the positions of their samples in this one."""
+        return Sampling.from_mask(self.mask[list(encodings)]), np.flatnonzero(np.isin(self.coordinates[0], encodings))
+
+    @cached_property
+    def _slots(self) -> np.ndarray:
+        row = self.index // self.shape[3]
+        return np.arange(len(row)) - np.searchsorted(row, row)
+
+    def pack(self, values: np.ndarray) -> np.ndarray:
+        """``(N, ...)`` to ``(V, T, Z, M, ...)``: the samples of each kz row side by side, padded with zeros."""
+        packed = np.zeros((*self.shape[:3], self._slots.max() + 1, *values.shape[1:]), values.dtype)
+        packed[(*self.coordinates[:3], self._slots)] = values
+        return packed
+
+    @cached_property
+    def _time_sum(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        encoding, _, kz, ky = self.coordinates
+        target = np.ravel_multi_index((encoding, kz, ky), (self.shape[0], *self.shape[2:]))
+        order = np.argsort(target, kind="stable")
+        points, starts = np.unique(target[order], return_index=True)
+        return order, points, starts
+
+    def sum_over_frames(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Pool ``samples (X, C, N)``: their sums ``(V, X, C, Z, Y)``, and how many went into each ``(V, Z, Y)``."""
+        order, points, starts = self._time_sum
+        encodings, _, partitions, lines = self.shape
+        sums = np.zeros((*samples.shape[:2], encodings, partitions, lines), samples.dtype)
+        sums.reshape(*samples.shape[:2], -1)[..., points] = np.add.reduceat(samples[..., order], starts, axis=-1)
+        return np.moveaxis(sums, 2, 0), self.mask.sum(1, dtype=np.float32)

@@ -1,0 +1,47 @@
+"""Open whatever holds a scan. Files are told apart by their content, not their name."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+import numpy as np
+
+from flowinfer.runtime.arrays import KSpace
+from flowinfer.runtime.errors import FlowError, explained
+from flowinfer.runtime.mrd_hdf5 import open_hdf5
+from flowinfer.runtime.mrd_messages import read_messages
+from flowinfer.runtime.mrd_stream import scan_from_messages
+from flowinfer.runtime.readouts import RawScan
+
+Source: TypeAlias = str | os.PathLike[str] | BinaryIO | np.ndarray | KSpace | RawScan
+
+
+@contextmanager
+def open_scan(source: Source) -> Iterator[RawScan]:
+    if isinstance(source, np.ndarray):
+        source = KSpace(source)
+    if isinstance(source, KSpace):
+        source = source.as_raw_scan()
+    if isinstance(source, RawScan):
+        yield source
+        return
+    with ExitStack() as stack:
+        if isinstance(source, str | os.PathLike):
+            with explained("cannot read the file", OSError):
+                stream = stack.enter_context(Path(source).open("rb"))
+        else:
+            stream = io.BufferedReader(source)  # type: ignore[type-var]
+            stack.callback(stream.detach)  # The caller's stream stays open.
+        start = stream.peek(1)[:1]
+        if not start:
+            raise FlowError("the input is empty")
+        # No MRD message id starts with the first byte of HDF5's signature.
+        if start != b"\x89":
+            yield scan_from_messages(read_messages(stream))
+        elif stream.seekable():
+            yield stack.enter_context(open_hdf5(Path(source) if isinstance(source, str | os.PathLike) else stream))
+        else:
+            raise FlowError("HDF5 cannot be read from a pipe; give the file's path, or pipe an MRD stream")

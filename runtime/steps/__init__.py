@@ -1,0 +1,1 @@
+"""The steps of the reconstruction chain, which chain files call gadgets."""

@@ -1,0 +1,1 @@
+"""Simulation, PyTorch models and training."""

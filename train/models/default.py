@@ -1,0 +1,184 @@
+"""The default model: an unrolled network that steers classical operations, voxel by voxel.
+
+Each stage looks at the images and the data gradient, and then
+
+1. blends each voxel with its neighbours in time and space, and its magnitude with that of the other encodings;
+2. adds a clipped correction;
+3. steps along the data gradient, scaled by a variance that it predicts for each voxel.
+
+The network never sets the length of that step. It comes from an exact line search, so whatever the weights are, the
+step cannot raise the data residual. With blends between 0 and 1 and a clipped correction, nothing can diverge.
+
+Images are ``(B, T, V, 2, H, Y)``, where H is X times Z: a plane of a 3D scan and a 2D scan are both one image.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from flowinfer.train.operators import SampledSense
+
+ENCODINGS = 4
+CHANNELS = 2 * ENCODINGS
+BLENDS = 7
+VARIANCES = ENCODINGS + 2
+MAX_CORRECTION = 4.0
+MAX_LOG_VARIANCE = 8.0
+
+
+class Model(nn.Module):
+    max_encodings = ENCODINGS
+
+    def __init__(self, *, stages: int = 7, width: int = 32) -> None:
+        super().__init__()
+        self.stages = nn.ModuleList(_Stage(width, 2 if number % 3 == 1 else 1, number == 0) for number in range(stages))
+        self.relaxations = nn.Parameter(torch.zeros(stages - 1))
+
+    def forward(self, samples: Tensor, ky: Tensor, weights: Tensor, maps: Tensor, start: Tensor) -> Tensor:
+        """Inputs and output as in ``flowinfer.runtime.contract``."""
+        sense = SampledSense(ky, weights, maps)
+        data = sense.weigh(samples)
+        images = start.permute(0, 1, 5, 2, 3, 4).flatten(3, 4)[:, None].expand(-1, sense.frames, -1, -1, -1, -1)
+        blur = _Blur(images)
+        # The mean diagonal of A^H W A: the share of an error that one gradient reveals.
+        density = weights.mean((1, 2, 3)).sum(1) * maps.square().mean((1, 3, 4)).sum((1, 2)) / sense.lines
+        density = density.clamp_min(1e-4)[:, None, None, None, None]
+
+        gradient = sense.adjoint(data - sense.forward(images))
+        hidden = None
+        for number, stage in enumerate(self.stages):
+            features = torch.cat([_to_channels(images), _to_channels(gradient) * (2 / density.sqrt())], 2)
+            output, hidden = stage(features, density.log() / 2 + 1, hidden)
+            correction, blends, log_variances = output.split([CHANNELS, BLENDS, VARIANCES], 2)
+            images = _blend(images, torch.sigmoid(2 * blends - 2), blur) + _from_channels(correction, sense.encodings)
+            if number == len(self.relaxations):
+                break
+            gradient = sense.adjoint(data - sense.forward(images))
+            variances = (2 * log_variances).clamp(-MAX_LOG_VARIANCE, MAX_LOG_VARIANCE).exp()
+            relaxation = 2 * torch.sigmoid(3 * self.relaxations[number] + 0.4)
+            images = images + data_step(sense, gradient, _apply_covariance(gradient, variances, blur), relaxation)
+        return images.unflatten(4, (sense.readout, sense.partitions)).permute(0, 2, 1, 4, 5, 6, 3)
+
+
+def data_step(sense: SampledSense, gradient: Tensor, direction: Tensor, relaxation: Tensor) -> Tensor:
+    """The multiple of ``direction = P gradient`` that minimises each frame's ``|r - A d|^2 + d^H P^-1 d``.
+
+    For positive semi-definite P and a ``relaxation`` between 0 and 2, no frame's residual grows.
+    """
+    descent = (direction * gradient).sum((2, 3, 4, 5))
+    curvature = sense.energy(sense.forward(direction))
+    length = relaxation * descent / (curvature + descent).clamp_min(1e-12)
+    return length[:, :, None, None, None, None] * direction
+
+
+class _Blur:
+    """Binomial smoothing in the plane, as symmetric positive semi-definite matrices."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._narrow = [self._matrix(size, like) for size in like.shape[-2:]]
+        self._wide = [(matrix @ matrix) @ (matrix @ matrix) for matrix in self._narrow]
+
+    @staticmethod
+    def _matrix(size: int, like: Tensor) -> Tensor:
+        index = torch.arange(size, device=like.device)
+        distance = (index[:, None] - index).abs()
+        neighbours = (distance == 1).to(like.dtype) / 4
+        return neighbours + (distance == 0).to(like.dtype) * (1 - neighbours.sum(1))
+
+    def __call__(self, images: Tensor, *, wide: bool = False) -> Tensor:
+        rows, columns = self._wide if wide else self._narrow
+        return rows @ (images @ columns)
+
+
+def _blend(images: Tensor, amounts: Tensor, blur: _Blur) -> Tensor:
+    """Move each voxel part of the way to several averages. ``amounts (B, T, BLENDS, H, Y)`` lie between 0 and 1."""
+    in_time, to_still, reference, flow, flow_widely, equalise, steady = amounts[:, :, :, None, None].unbind(2)
+    images = images + in_time * (0.35 * (images.roll(1, 1) + images.roll(-1, 1)) - 0.7 * images)
+    images = images + to_still * (images.mean(1, keepdim=True) - images)
+
+    first = images[:, :, :1]
+    differences = images - first
+    differences = differences + flow * (blur(differences) - differences)
+    differences = differences + flow_widely.square() * (blur(differences, wide=True) - differences)
+    images = first + reference * (blur(first) - first) + differences
+
+    # Velocity turns the phase and leaves the magnitude, so the encodings share one.
+    magnitude = (images.square().sum(3, keepdim=True) + 0.01).sqrt()
+    shared = magnitude.mean(2, keepdim=True)
+    shared = shared + steady * (shared.mean(1, keepdim=True) - shared)
+    return images * (1 + equalise * (shared / magnitude - 1))
+
+
+def _apply_covariance(gradient: Tensor, variances: Tensor, blur: _Blur) -> Tensor:
+    """Errors of each encoding alone, of all together, and smooth ones; ``variances`` is ``(B, T, VARIANCES, H, Y)``."""
+    own, common, smooth = variances[:, :, :, None].split([ENCODINGS, 1, 1], 2)
+    deviation = (2 * smooth).sqrt()
+    own = own[:, :, torch.arange(gradient.shape[2], device=gradient.device)]
+    return 0.2 * own * gradient + 0.2 * common * gradient.mean(2, keepdim=True) + deviation * blur(deviation * gradient)
+
+
+def _to_channels(images: Tensor) -> Tensor:
+    """``(B, T, CHANNELS, H, Y)``: the reference, then the differences to it, which are 0 for absent encodings."""
+    index = torch.arange(ENCODINGS, device=images.device)
+    padded = images[:, :, index * (index < images.shape[2])]
+    first, others = padded.split([1, ENCODINGS - 1], 2)
+    return torch.cat([first, 2 * (others - first)], 2).flatten(2, 3)
+
+
+def _from_channels(correction: Tensor, encodings: int) -> Tensor:
+    correction = (correction / 4).clamp(-MAX_CORRECTION, MAX_CORRECTION).unflatten(2, (ENCODINGS, 2))
+    first, differences = correction.split([1, ENCODINGS - 1], 2)
+    return torch.cat([first, first + differences], 2)[:, :, torch.arange(encodings, device=correction.device)]
+
+
+class _Stage(nn.Module):
+    """Convolutions of each frame, of its neighbours in the cycle, and of the time mean, which is cheap to go deep on."""
+
+    def __init__(self, width: int, frame_step: int, is_first: bool) -> None:
+        super().__init__()
+        self.frame_step = frame_step
+        self.head = nn.Conv2d(2 * CHANNELS, width, 3, padding=1)
+        self.carry = None if is_first else nn.Conv2d(width, width, 1, bias=False)
+        self.still_head = nn.Conv2d(width + 2 * CHANNELS + 1, width, 3, padding=1)
+        self.still_body = nn.Conv2d(width, width, 3, padding=2, dilation=2)
+        self.still_tail = nn.Conv2d(width, 2 * width, 3, padding=1)
+        self.earlier = nn.Conv2d(width, width, 1)
+        self.later = nn.Conv2d(width, width, 1, bias=False)
+        self.spatial = nn.Conv2d(width, width, 3, padding=1)
+        self.gate = nn.Conv2d(width, width, 1)
+        self.tail = nn.Conv2d(width, CHANNELS + BLENDS + VARIANCES, 1)
+        for parameter in self.tail.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, features: Tensor, condition: Tensor, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
+        """``features (B, T, 2 CHANNELS, H, Y)`` to the stage's outputs and its hidden state ``(B T, width, H, Y)``."""
+        batch = features.shape[:2]
+
+        def by_slab(frames: Tensor) -> Tensor:
+            return frames.unflatten(0, batch)
+
+        def by_frame(slabs: Tensor) -> Tensor:
+            frames = slabs.flatten(0, 1)
+            # Faster in PyTorch; ONNX Runtime picks its own layout.
+            return frames.contiguous(memory_format=torch.channels_last) if self.training else frames
+
+        frames = self.head(by_frame(features))
+        if self.carry is not None:
+            frames = frames + self.carry(hidden)
+        frames = frames.relu()
+
+        mean_image, mean_gradient = features.mean(1).chunk(2, 1)
+        condition = condition[:, 0].expand(-1, 1, *features.shape[3:])
+        still = self.still_head(
+            torch.cat([by_slab(frames).mean(1), mean_image, 3 * mean_gradient, condition], 1)
+        ).relu()
+        still = self.still_tail(still + self.still_body(still).relu())
+        if self.training:
+            still = still.contiguous(memory_format=torch.channels_last)
+        offset, gate_offset = still[:, None].chunk(2, 2)
+
+        earlier, later = (by_slab(tap(frames)) for tap in (self.earlier, self.later))
+        mixed = by_slab(frames) + earlier.roll(self.frame_step, 1) + later.roll(-self.frame_step, 1) + offset
+        frames = by_frame(mixed).relu()
+        update = self.spatial(frames) * by_frame(by_slab(self.gate(frames)) + gate_offset).sigmoid()
+        hidden = update if hidden is None else hidden + update
+        return by_slab(self.tail(hidden).contiguous()), hidden

@@ -1,0 +1,34 @@
+"""Muon: momentum whose update to each weight matrix is made nearly orthogonal.
+
+``torch.optim.Muon`` takes no convolution kernels, and works in bfloat16, which most CPUs only emulate.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+MOMENTUM = 0.9
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(self, kernels: Iterable[Tensor], lr: float) -> None:
+        super().__init__(kernels, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for kernel in group["params"]:
+                momentum = self.state[kernel].setdefault("momentum", torch.zeros_like(kernel))
+                momentum.lerp_(kernel.grad, 1 - MOMENTUM)
+                update = _orthogonalised(kernel.grad.lerp(momentum, MOMENTUM).flatten(1))
+                kernel.sub_(update.view_as(kernel), alpha=group["lr"])
+
+
+def _orthogonalised(matrix: Tensor) -> Tensor:
+    """Five Newton-Schulz steps bring all singular values near 1."""
+    matrix = matrix / matrix.norm().clamp_min(1e-12)
+    for _ in range(5):
+        gram = matrix @ matrix.T
+        matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.775 * gram) @ matrix
+    return matrix

@@ -1,0 +1,86 @@
+"""Random undersampled slabs: a random plane seen through random coils, sampling and noise."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from flowinfer.runtime.sampling import Sampling
+from flowinfer.runtime.sense import Sense
+from flowinfer.train.simulation.coils import complex_noise, surface_coils
+from flowinfer.train.simulation.patterns import sampling_mask
+from flowinfer.train.simulation.protocol import Pattern
+from flowinfer.train.simulation.random_plane import log_uniform, random_plane
+
+RATES = (1.5, 52.0)
+MIN_FRAMES = 3
+MAX_RATE_PER_FRAME = 3.5
+
+
+@dataclass(frozen=True)
+class Slab:
+    samples: np.ndarray
+    """``(X, C, N)``."""
+    sampling: Sampling
+    maps: np.ndarray
+    """The true maps, ``(X, C, Z, Y)``."""
+    images: np.ndarray
+    """The noise-free truth, ``(V, T, X, Z, Y)``."""
+    vessels: np.ndarray
+    """``(X, Z, Y)``, the share of each voxel that is flowing blood."""
+
+
+def simulate_slab(mask: np.ndarray, readout: int, coils: int, snr: float, rng: np.random.Generator) -> Slab:
+    """A slab of ``readout`` positions for ``mask (V, T, Z, Y)``. Either ``readout`` or ``Z`` is 1.
+
+    ``snr`` is that of typical tissue in a fully sampled frame; at 0 the slab holds only air.
+    """
+    encodings, frames, partitions, lines = mask.shape
+    shape = (readout, partitions, lines)
+    plane = random_plane(encodings, frames, readout * partitions, lines, rng)
+    images = plane.images.reshape(encodings, frames, *shape) * (snr > 0)
+    maps, sampling = surface_coils(coils, shape, rng), Sampling.from_mask(mask)
+    samples = Sense(maps).forward(images, sampling)
+    if rng.random() < 0.3:  # Breathing and drift make each readout a little inconsistent with the rest.
+        samples *= 1 + log_uniform(rng, 0.003, 0.03) * complex_noise(samples.shape[-1:], rng)
+    samples += complex_noise(samples.shape, rng) * (0.8 / snr if snr else 1)
+    return Slab(samples, sampling, maps, images, plane.vessels.reshape(shape) * (snr > 0))
+
+
+def training_slab(voxel_frames: int, rng: np.random.Generator) -> Slab:
+    """A slab of about ``voxel_frames`` voxels times frames, drawn from the range of scans that users make."""
+    is_2d = rng.random() < 0.17
+    encodings = int(rng.choice([1, 2, 3, 4], p=[0.08, 0.62, 0.05, 0.25] if is_2d else [0.02, 0.05, 0.03, 0.9]))
+    frames = int(rng.integers(10, 27) if rng.random() < 0.85 else log_uniform(rng, MIN_FRAMES, 50))
+    voxels = max(voxel_frames / frames, 400)
+    height = max(8, round((voxels / log_uniform(rng, 1, 5)) ** 0.5))
+    lines = round(voxels / height)
+    if not is_2d and rng.random() < 0.1:
+        height, lines = lines, height
+
+    pattern = Pattern(rng.choice(list(Pattern)[:4], p=[0.4, 0.15, 0.33, 0.12] if is_2d else [0.62, 0.26, 0.07, 0.05]))
+    if pattern is Pattern.REGULAR:
+        rate = rng.uniform(2, 4 if is_2d else 7)
+    elif pattern is Pattern.INTERLEAVED:
+        rate = rng.uniform(2, min(frames, 12 if is_2d else 20))
+    elif is_2d:
+        rate = rng.uniform(2, min(14, lines / 2.5))
+    else:
+        rate = min(
+            rng.uniform(8, RATES[1]) if rng.random() < 0.85 else log_uniform(rng, RATES[0], 8),
+            MAX_RATE_PER_FRAME * frames,
+        )
+    mask = sampling_mask(pattern, (encodings, frames, 1 if is_2d else height, lines), rate, rng)
+    if rng.random() < 0.2:
+        _thin_out(mask, rng)
+    coils = int(rng.integers(5, 15) if rng.random() < 0.92 else rng.integers(1, 5))
+    snr = 0 if rng.random() < 0.015 else log_uniform(rng, 8, 60) if rng.random() < 0.92 else log_uniform(rng, 2, 300)
+    return simulate_slab(mask, height if is_2d else 1, coils, snr, rng)
+
+
+def _thin_out(mask: np.ndarray, rng: np.random.Generator) -> None:
+    """Leave frames with unequal counts, as gating does, and sometimes cut one side off, as partial Fourier does."""
+    keep = rng.random(mask.shape) < rng.uniform(rng.uniform(0.1, 0.9), 1, (1, mask.shape[1], 1, 1))
+    if rng.random() < 0.3:
+        keep[..., : int(mask.shape[3] * rng.uniform(0.1, 0.25))] = False
+    if (mask & keep).any((1, 2, 3)).all():
+        mask &= keep
