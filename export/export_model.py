@@ -29,7 +29,7 @@ def export_model(checkpoint: Checkpoint, path: Path) -> dict[str, float]:
     for case, error in errors.items():
         if not error <= TOLERANCE:
             raise FlowError(
-                f"ONNX differs from PyTorch by {error:.1e} in the case '{case}' (limit {TOLERANCE:.0e}); nothing was written"
+                f"not written: ONNX differs from PyTorch by {error:.1e} in the case '{case}' (limit {TOLERANCE:.0e})"
             )
     with atomic_path(path) as partial:
         partial.write_bytes(graph)

@@ -1,1 +1,1 @@
-"""The scanner side."""
+"""The scanner side: chain files, the MRD server and the Gadgetron stage."""

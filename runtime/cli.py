@@ -83,8 +83,8 @@ def _infer(source: Path, folder: Path, formats: str, settings: dict[str, Any]) -
         for line in lines:
             click.echo(f"{kind}: {line}", err=True)
     click.echo(
-        f"{', '.join(map(click.format_filename, paths))}: (V, T, Z, Y, X) = {result.images.shape}, R = {about['rate']:.1f}, "
-        f"{about['model']} on {about['engine']}, data residual {about['data_residual']:.3f}"
+        f"{', '.join(map(click.format_filename, paths))}: (V, T, Z, Y, X) = {result.images.shape}, "
+        f"R = {about['rate']:.1f}, {about['model']} on {about['engine']}, data residual {about['data_residual']:.3f}"
     )
     parts = ", ".join(f"{activity} {seconds:.1f}" for activity, seconds in timings_s.items())
     click.echo(f"Time: {time.perf_counter() - started:.1f} s ({parts})")

@@ -11,6 +11,7 @@ from flowinfer.runtime.errors import FlowError, first_line
 from flowinfer.runtime.settings import Settings
 
 TRAINING_PACKAGES = {"torch", "onnx", "onnxscript"}
+POSITIVE = click.FloatRange(0, 1e9, min_open=True)
 
 
 @contextmanager

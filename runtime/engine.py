@@ -11,7 +11,7 @@ import onnxruntime
 from flowinfer.runtime.contract import INPUT_AXES, OUTPUT_NAME, ModelInfo
 from flowinfer.runtime.errors import FlowError, explained
 from flowinfer.runtime.machine import core_count
-from flowinfer.runtime.settings import SHIPPED_MODELS
+from flowinfer.runtime.settings import SHIPPED_MODELS, Settings
 
 
 class OnnxModel:
@@ -61,9 +61,9 @@ def check_engine(engine: str) -> str:
     return "cpu"
 
 
-def load_model(model: str) -> OnnxModel:
+def load_model(settings: Settings) -> OnnxModel:
     """An installed model by name, or an ``.onnx`` file. It stays loaded until the file changes."""
-    is_file = model.lower().endswith(".onnx")
+    model, is_file = settings.model, settings.names_model_file
     path = Path(model) if is_file else SHIPPED_MODELS / f"{model}.onnx"
     with explained(f"cannot read the model {path.name}", OSError):
         return _loaded(path.read_bytes(), path.name if is_file else model)

@@ -28,13 +28,13 @@ def scan_from_messages(messages: Iterator[Message]) -> RawScan:
         if message.kind is Kind.HEADER:
             header_xml = message.text
         elif message.kind is Kind.TEXT:
-            parameters |= _parameters(message.text)
+            parameters |= parameters_in(message.text)
     if header_xml is None:
         raise FlowError("the MRD stream has no header before its data")
     return RawScan(header_xml, _blocks(chain(first, messages)), parameters)
 
 
-def _parameters(text: bytes) -> dict[str, Any]:
+def parameters_in(text: bytes) -> dict[str, Any]:
     """The parameters in a JSON message. Other text is a remark and holds none."""
     text = text.decode("utf-8-sig", errors="replace").strip().encode()
     if not text.startswith(b"{"):

@@ -117,6 +117,10 @@ class Settings:
         ),
     )
 
+    @property
+    def names_model_file(self) -> bool:
+        return self.model.lower().endswith(".onnx")
+
     def updated(self, values: Mapping[str, Any]) -> "Settings":
         """A copy with ``values`` parsed and set. None stands for a value that was not given."""
         parsers = {entry.name: entry.metadata["parse"] for entry in fields(self)}

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from torch import nn
@@ -56,9 +57,7 @@ def train(recipe: Recipe, path: Path, report: Callable[[str], None] = print) -> 
         if done % SAVE_EVERY == 0 or done == recipe.steps:
             states = [optimiser.state_dict() for optimiser in optimisers] if done < recipe.steps else []
             save_checkpoint(Checkpoint(model, recipe, done, states), path)
-            report(
-                f"step {done} of {recipe.steps}: loss {sum(losses) / len(losses):.4f}, {time.perf_counter() - started:.0f} s"
-            )
+            report(f"step {done} of {recipe.steps}: loss {fmean(losses):.4f}, {time.perf_counter() - started:.0f} s")
             losses.clear()
 
 
@@ -74,7 +73,8 @@ def _first_checkpoint(recipe: Recipe, path: Path) -> Checkpoint:
         source = load_checkpoint(recipe.start_from)
         if (source.recipe.method, source.recipe.architecture) != (recipe.method, recipe.architecture):
             raise FlowError(
-                f"{recipe.start_from} is a '{source.recipe.method}' model with {source.recipe.architecture}; the recipe must match"
+                f"{recipe.start_from} is a '{source.recipe.method}' model with {source.recipe.architecture}; "
+                "the recipe must match"
             )
         model = source.model
     return Checkpoint(model, recipe, 0, [])

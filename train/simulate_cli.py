@@ -7,13 +7,11 @@ from typing import Any
 import click
 
 from flowinfer.runtime.atomic import atomic_path, check_writable
-from flowinfer.runtime.command_line import Command
+from flowinfer.runtime.command_line import POSITIVE, Command
 from flowinfer.runtime.errors import FlowError, quoted
 from flowinfer.runtime.limits import MAX_COILS, MAX_ENCODINGS, MAX_FRAMES, MAX_MATRIX
 from flowinfer.runtime.settings import split_list
 from flowinfer.train.simulation.protocol import Pattern, Protocol
-
-POSITIVE = click.FloatRange(0, min_open=True)
 
 
 @click.command(cls=Command, context_settings={"show_default": True})

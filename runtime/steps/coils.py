@@ -35,6 +35,8 @@ class WhitenNoise(CoilStep):
         if covariance is None or not usable:
             if self.context.noise:
                 self.context.warnings.append("the noise readouts are empty or from other coils, so they were not used")
+            elif self.context.header.noise_measurement_id:
+                self.context.notes.append("the noise measurement that the header names is not at hand: no whitening")
             yield scan
             return
         variances, vectors = np.linalg.eigh(covariance / np.median(covariance.diagonal().real))

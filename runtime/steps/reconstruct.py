@@ -33,7 +33,7 @@ class Reconstruct(Step):
     def warm(cls, settings: Settings) -> None:
         check_engine(settings.engine)
         if settings.model != CG_SENSE:
-            load_model(settings.model).warm()
+            load_model(settings).warm()
 
     def process(self, scan: Scan) -> Iterator[Images]:
         context = self.context
@@ -64,7 +64,7 @@ class Reconstruct(Step):
     def _choose_model(self, scan: Scan) -> OnnxModel | None:
         """None stands for CG-SENSE."""
         context, frames, rate = self.context, scan.sampling.shape[1], scan.sampling.rate
-        model = None if context.settings.model == CG_SENSE else load_model(context.settings.model)
+        model = None if context.settings.model == CG_SENSE else load_model(context.settings)
         if model and (reason := model.info.unsuited_because(frames, rate)):
             if context.settings.model == "default":
                 context.notes.append(f"CG-SENSE was used, not the learned model: {reason}")

@@ -131,7 +131,7 @@ def _from_channels(correction: Tensor, encodings: int) -> Tensor:
 
 
 class _Stage(nn.Module):
-    """Convolutions of each frame, of its neighbours in the cycle, and of the time mean, which is cheap to go deep on."""
+    """Convolutions of each frame, of its neighbours in the cycle, and, deeper as it is cheap, of the time mean."""
 
     def __init__(self, width: int, frame_step: int, is_first: bool) -> None:
         super().__init__()

@@ -84,3 +84,25 @@ def _thin_out(mask: np.ndarray, rng: np.random.Generator) -> None:
         keep[..., : int(mask.shape[3] * rng.uniform(0.1, 0.25))] = False
     if (mask & keep).any((1, 2, 3)).all():
         mask &= keep
+
+
+def extreme_slab(rng: np.random.Generator) -> Slab:
+    """A slab from the corners of what is accepted, mostly far from training, for checks of stability."""
+    is_2d = rng.random() < 0.25
+    encodings, frames = int(rng.integers(1, 8)), round(log_uniform(rng, MIN_FRAMES, 60))
+    height, lines = round(log_uniform(rng, 2, 32)), round(log_uniform(rng, 4, 96))
+    shape = (encodings, frames, 1 if is_2d else height, lines)
+    pattern = Pattern(rng.choice(list(Pattern)[:4]))
+    highest = min(50, shape[2] * lines, lines if pattern is Pattern.INTERLEAVED else 50)
+    mask = sampling_mask(pattern, shape, log_uniform(rng, 2, highest), rng)
+    if rng.random() < 0.3:
+        _thin_out(mask, rng)
+    snr = 0 if rng.random() < 0.1 else log_uniform(rng, 0.5, 1000)
+    slab = simulate_slab(mask, height if is_2d else 1, round(log_uniform(rng, 1, 16)), snr, rng)
+    samples = slab.samples
+    if rng.random() < 0.1:  # A dead coil.
+        samples[:, 0] = 0
+    if rng.random() < 0.1:  # A spike from a loose contact.
+        samples[..., rng.integers(samples.shape[2])] += log_uniform(rng, 1, 100) * np.abs(samples).max()
+    samples *= np.float32(log_uniform(rng, 1e-12, 1e12))
+    return slab

@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from serving import serve
+from support import simulate
+
+from flowinfer.runtime import reconstruct
+from flowinfer.runtime.mrd_hdf5 import write_hdf5
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    if not (folder := os.environ.get("FLOWINFER_TEST_DATA")):
+        pytest.skip("FLOWINFER_TEST_DATA is not set")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def scan():
+    """Small, oblique and undersampled, so that it goes through the model."""
+    return simulate(matrix=(4, 24, 10), frames=6, rate=5)[0]
+
+
+@pytest.fixture(scope="session")
+def result(scan):
+    return reconstruct(scan)
+
+
+@pytest.fixture(scope="session")
+def scan_file(scan, tmp_path_factory):
+    path = tmp_path_factory.mktemp("input") / "scan.h5"
+    write_hdf5(scan, path)
+    path.chmod(0o444)
+    return path
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("server"), "--idle-seconds", 3) as running:
+        yield running

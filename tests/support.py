@@ -1,0 +1,72 @@
+"""Scans and checks that several test files share."""
+
+import io
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import ismrmrd
+import numpy as np
+from ismrmrd.serialization import ProtocolDeserializer
+from scipy.spatial.transform import Rotation
+
+from flowinfer.runtime import Geometry
+from flowinfer.runtime.mrd_messages import CLOSE
+from flowinfer.runtime.mrd_stream import messages_from_scan
+from flowinfer.runtime.readouts import Readouts
+from flowinfer.train.simulation.aorta_scan import simulate_scan, standard_geometry
+from flowinfer.train.simulation.protocol import Protocol
+
+BIN = Path(sys.executable).parent
+
+
+def simulate(**choices):
+    """The aorta phantom in a slab that is tilted and off centre."""
+    protocol = Protocol(**{"coils": 6} | choices)
+    straight = standard_geometry(protocol.matrix)
+    tilt = Rotation.from_euler("xyz", [12, 4, -6], degrees=True).as_matrix()
+    geometry = Geometry(straight.voxel_mm, straight.axes @ tilt.T, straight.centre_mm + np.array([2, -3, 4]))
+    return simulate_scan(protocol, geometry)
+
+
+def edited(scan, edit):
+    """``scan`` with ``edit(head, data)`` applied to copies of its image readouts; it may return new ones."""
+    noise, *blocks = scan.blocks
+    head, data = (np.concatenate([getattr(block, part) for block in blocks]) for part in ("head", "data"))
+    head, data = edit(head, data) or (head, data)
+    head["active_channels"], head["number_of_samples"] = data.shape[1:]
+    return replace(scan, blocks=[noise, Readouts(head, np.ascontiguousarray(data, np.complex64))])
+
+
+def with_header(scan, old, new, count=-1):
+    assert old.encode() in scan.header_xml
+    return replace(scan, header_xml=scan.header_xml.replace(old.encode(), new.encode(), count))
+
+
+def as_stream(scan):
+    return b"".join(map(bytes, [*messages_from_scan(scan), CLOSE]))
+
+
+def decode(stream):
+    """The items of an MRD stream, as the format's own library reads them."""
+    return list(ProtocolDeserializer(io.BytesIO(stream)).deserialize())
+
+
+def assert_images_show(items, result):
+    """MRD images hold the result's velocities, to within half a step of the stored pixels."""
+    images = [item for item in items if isinstance(item, ismrmrd.Image)]
+    frames, partitions = result.magnitude.shape[:2]
+    assert len({(image.image_series_index, image.phase, image.slice) for image in images}) == len(images)
+    assert len(images) == (1 + len(result.velocity)) * frames * partitions
+    for image in images:
+        if image.image_series_index > 1:
+            slope, intercept = float(image.meta["RescaleSlope"]), float(image.meta["RescaleIntercept"])
+            expected = result.velocity[image.image_series_index - 2, image.phase, image.slice]
+            assert np.abs(slope * image.data[0, 0] + intercept - expected).max() <= 0.501 * slope
+
+
+def assert_same_flow(result, expected, atol_cm_s=0.5):
+    """Where there is signal; elsewhere the phase is arbitrary."""
+    bright = expected.magnitude > 0.3 * np.median(expected.magnitude)
+    np.testing.assert_allclose(result.velocity[:, bright], expected.velocity[:, bright], atol=atol_cm_s)
+    np.testing.assert_allclose(result.affine, expected.affine, atol=1e-4)

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+
+from flowinfer.gadgets.chain_file import SHIPPED_CHAINS, installed_chains, load_chain
+from flowinfer.runtime import FlowError, reconstruct
+from flowinfer.runtime.chain import Chain
+
+FLOW = (SHIPPED_CHAINS / "flow.xml").read_text()
+MODEL = '<property name="model" value="default"/>'
+COMPRESS = "<classname>CompressCoils</classname>"
+
+SITE_GADGET = """
+from dataclasses import replace
+from flowinfer.runtime import Result
+from flowinfer.runtime.steps.base import Step
+
+class Brighten(Step):
+    takes = gives = Result
+
+    def __init__(self, context, *, factor: float = 1.0):
+        super().__init__(context)
+        self.factor = factor
+
+    def process(self, result):
+        yield replace(result, magnitude=self.factor * result.magnitude)
+"""
+
+
+@pytest.fixture
+def changed(tmp_path):
+    def write(old, new):
+        assert old in FLOW
+        (tmp_path / "site.xml").write_text(FLOW.replace(old, new))
+        return tmp_path / "site.xml"
+
+    return write
+
+
+def test_the_flow_chain_is_the_one_flow_infer_runs():
+    assert installed_chains()["flow"] == Chain()
+
+
+def test_a_sites_chain_becomes_the_default(changed):
+    path = changed(MODEL, "<property><name>model</name><value> ours.onnx </value></property>")
+    chains = installed_chains([path])
+    assert chains["flow"] is chains["site"]
+    assert chains["flow"].settings.model == str(path.parent / "ours.onnx")
+
+
+def test_a_site_adds_a_gadget_through_an_entry_point(changed, scan, result, tmp_path, monkeypatch):
+    (tmp_path / "site_gadgets.py").write_text(SITE_GADGET)
+    (tmp_path / "site_gadgets-1.dist-info").mkdir()
+    (tmp_path / "site_gadgets-1.dist-info" / "METADATA").write_text("Name: site_gadgets\nVersion: 1\n")
+    (tmp_path / "site_gadgets-1.dist-info" / "entry_points.txt").write_text(
+        "[flowinfer.gadgets]\nBrighten = site_gadgets:Brighten\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    gadget = '<gadget><classname>Brighten</classname><property name="factor" value="2"/></gadget>'
+    chain = load_chain(changed("</stream>", gadget + "</stream>"))
+    np.testing.assert_array_equal(reconstruct(scan, chain=chain).magnitude, 2 * result.magnitude)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("WhitenNoise", "WitenNoise", "did you mean 'WhitenNoise'"),
+        ('"model"', '"modle"', "did you mean 'model'"),
+        ('"default"', '"cgsense"', "did you mean 'cg-sense'"),
+        (MODEL, MODEL.replace("property", "proprety"), "did you mean 'property'"),
+        (MODEL, MODEL * 2, "set twice"),
+        (MODEL, '<property name="venc" value="150"/>', "belongs to Accumulate"),
+        (COMPRESS, COMPRESS + '<property name="coils" value="0"/>', "greater than 0"),
+        ("CompressCoils", "ResampleImages", "takes Images, but at its place gets Scan"),
+        ("DecodeVelocity", "ResampleImages", "must end with a Result"),
+        ("<version>2", "<version>3", "reads version 2"),
+        ("</stream>", "", "not valid XML"),
+    ],
+)
+def test_mistakes_are_reported_when_the_chain_is_loaded(old, new, message, changed):
+    with pytest.raises(FlowError, match=message):
+        load_chain(changed(old, new))
