@@ -21,7 +21,8 @@ def export_model(checkpoint: Checkpoint, path: Path) -> dict[str, float]:
         trained_on=f"simulated planes, {checkpoint.step} of {recipe.steps} steps{origin}",
         rates=random_scan.RATES,
         min_frames=random_scan.MIN_FRAMES,
-        max_rate_per_frame=random_scan.MAX_RATE_PER_FRAME,
+        max_rate_2d=random_scan.MAX_RATE_2D,
+        min_coverage=random_scan.MIN_COVERAGE,
         max_encodings=checkpoint.model.max_encodings,  # type: ignore[arg-type]
     )
     graph = export_graph(checkpoint.model, info)

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from typing import Any
 
 import torch
 from torch import nn
@@ -43,7 +44,8 @@ def export_graph(model: nn.Module, info: ModelInfo) -> bytes:
                 raise FlowError(f"the model fixes axis {axis} of '{entry.name}', so it would serve one size only")
     # These hold stack traces, with the paths of the machine that exported the model.
     graph = proto.graph
-    for part in (proto, graph, *graph.node, *graph.input, *graph.output, *graph.initializer, *graph.value_info):
+    parts: list[Any] = [proto, graph, *graph.node, *graph.input, *graph.output, *graph.initializer, *graph.value_info]
+    for part in parts:
         del part.metadata_props[:]
     proto.metadata_props.add(key=METADATA_KEY, value=info.model_dump_json())
     return proto.SerializeToString()

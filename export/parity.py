@@ -53,5 +53,5 @@ def parity_errors(model: nn.Module, exported: OnnxModel) -> dict[str, float]:
         with torch.no_grad():
             pairs = model(**{key: torch.from_numpy(values) for key, values in inputs.items()})
         expected = torch.view_as_complex(pairs.contiguous()).numpy()
-        errors[name] = float(np.linalg.norm(exported.run(inputs) - expected) / max(np.linalg.norm(expected), TINY))
+        errors[name] = float(np.linalg.norm(exported.run(inputs) - expected) / np.linalg.norm(expected).clip(TINY))
     return errors

@@ -149,7 +149,7 @@ class Session:
         timeout_s = limits.idle_s if self._is_launched else limits.brief_s
         try:
             self._connection.settimeout(timeout_s)
-            with self._connection.makefile("rb", buffering=2**20) as stream:
+            with self._connection.makefile("rb") as stream:
                 for message in read_messages(stream):
                     if message.kind is Kind.HEADER:
                         self._connection.settimeout(timeout_s := limits.idle_s)

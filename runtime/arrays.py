@@ -28,7 +28,9 @@ class KSpace:
         try:
             mask = self.data.any((2, 5)) if self.mask is None else np.broadcast_to(self.mask, shape)
         except ValueError:
-            raise FlowError(f"the mask must broadcast to (V, T, Z, Y) = {shape}; got {np.shape(self.mask)}") from None
+            raise FlowError(
+                f"the mask must broadcast to (V, T, Z, Y) = {shape}; got {np.asarray(self.mask).shape}"
+            ) from None
         return RawScan(cartesian_header((*shape, readout), self.geometry), self._blocks(np.argwhere(mask)))
 
     def _blocks(self, points: np.ndarray) -> Iterator[Readouts]:

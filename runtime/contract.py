@@ -3,6 +3,7 @@
 from pydantic import BaseModel, Field, ValidationError
 
 from flowinfer.runtime.errors import FlowError
+from flowinfer.runtime.sampling import Sampling
 
 FORMAT_VERSION = 1
 METADATA_KEY = "flowinfer"
@@ -30,9 +31,10 @@ class ModelInfo(_Versioned):
     trained_on: str
     rates: tuple[float, float]
     """The range of R that the model is valid for."""
+    max_rate_2d: float
     min_frames: int
-    max_rate_per_frame: float
-    """With fewer than R over this many frames, too little of k-space is ever seen."""
+    min_coverage: float
+    """The share of k-space that an encoding's frames must cover between them."""
     max_encodings: int = Field(ge=2)
     """Scans with more go through the model in groups that share the reference."""
     scaling: str = SCALING
@@ -61,5 +63,11 @@ class ModelInfo(_Versioned):
             return f"the scan is fully sampled or nearly so (R = {rate:.2f})"
         return None
 
-    def highest_rate(self, frames: int) -> float:
-        return min(self.rates[1], self.max_rate_per_frame * frames)
+    def exceeded_by(self, sampling: Sampling) -> str | None:
+        """How a scan is sparser than any that the model was trained on, if it is."""
+        kind, highest = ("2D", self.max_rate_2d) if sampling.shape[2] == 1 else ("3D", self.rates[1])
+        if sampling.rate > 1.1 * highest:
+            return f"R = {sampling.rate:.1f} is beyond the {highest:.0f} that the model is trained for in {kind}"
+        if (coverage := sampling.mask.any(1).mean()) < self.min_coverage:
+            return f"all frames together cover {coverage:.0%} of k-space; the model needs {self.min_coverage:.0%}"
+        return None

@@ -21,10 +21,10 @@ class Space:
 
 
 def parse_xml(text: bytes, what: str) -> Element:
-    """Parse up to the first NUL, which some senders count into the text. Entities and DTDs are refused."""
+    """Entities and DTDs are refused."""
     try:
         with explained(f"{what} is not valid XML", ParseError, LookupError):
-            return ElementTree.fromstring(text.partition(b"\0")[0].strip(), forbid_dtd=True)
+            return ElementTree.fromstring(text.lstrip(), forbid_dtd=True)
     except DefusedXmlException:
         raise FlowError(f"{what} declares a DTD or entities, which are not allowed") from None
     except ValueError as error:
@@ -44,7 +44,8 @@ class Header:
     """Fields are read on demand, so a noise measurement needs no valid encoding section."""
 
     def __init__(self, xml: bytes) -> None:
-        self._root = parse_xml(xml, "the ISMRMRD header")
+        # Some producers count a closing NUL into the text.
+        self._root = parse_xml(xml.partition(b"\0")[0], "the ISMRMRD header")
         if self._root.tag.rpartition("}")[2] != "ismrmrdHeader":
             raise FlowError("the header's root element is not ismrmrdHeader, so this is not an ISMRMRD scan")
 

@@ -47,7 +47,7 @@ class Readouts:
         head["version"] = 1
         head["available_channels"] = head["active_channels"] = data.shape[1]
         head["number_of_samples"], head["center_sample"] = data.shape[2], data.shape[2] // 2
-        return cls(head, data.astype(np.complex64, copy=False))
+        return cls(head, np.ascontiguousarray(data, np.complex64))
 
 
 @dataclass(frozen=True)

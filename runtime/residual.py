@@ -19,35 +19,40 @@ class Fit:
 
     data: float
     residual: float
-    static_residual: float
-    """Of the time-averaged image, which any reconstruction has to improve on, but for noise that it removes."""
+    allowed: float
+    """The largest residual of a sound reconstruction."""
 
     @classmethod
     def of(
         cls, images: np.ndarray, static: np.ndarray, samples: np.ndarray, maps: np.ndarray, sampling: Sampling
     ) -> "Fit":
-        """``images`` is ``(V, T, X, Z, Y)`` and ``static`` ``(V, X, Z, Y)``; computed apart from any model."""
+        """Compare ``images (V, T, X, Z, Y)`` with the still images ``static (V, X, Z, Y)``, apart from any model."""
         sense = Sense(maps)
         with np.errstate(all="ignore"):  # Diverged images are the case to report.
             differences = [samples, *(samples - sense.forward(each, sampling) for each in (images, static[:, None]))]
-            return cls(*(float(np.square(np.abs(each), dtype=np.float64).sum()) for each in differences))
+            data, residual, still = (float(np.square(np.abs(each), dtype=np.float64).sum()) for each in differences)
+        # The still images absorb one equation's noise for each of their unknowns, which a denoising model does not.
+        coils, voxels = maps.shape[1], sampling.shape[2] * sampling.shape[3]
+        unknowns = np.minimum(coils * sampling.mask.any(1).sum((1, 2)), voxels).sum()
+        spare_share = max(1 - float(unknowns) / (coils * len(sampling.index)), 0.01)
+        return cls(data, residual, min(2 * still / spare_share + 0.02 * data, 1.2 * data))
 
     def scaled(self, factor: float) -> "Fit":
         """The fit of samples and images that are ``factor`` times as large."""
-        return Fit(self.data * factor**2, self.residual * factor**2, self.static_residual * factor**2)
+        return Fit(self.data * factor**2, self.residual * factor**2, self.allowed * factor**2)
 
     @property
     def is_sound(self) -> bool:
         """False for NaN too."""
-        return self.residual <= 2 * self.static_residual + 0.02 * self.data
+        return self.residual <= self.allowed
 
 
 def require_sound(fit: Fit, where: str) -> None:
     if not fit.is_sound:
-        own, static = (np.sqrt(value / max(fit.data, TINY)) for value in (fit.residual, fit.static_residual))
+        own, allowed = (np.sqrt(value / max(fit.data, TINY)) for value in (fit.residual, fit.allowed))
         raise FlowError(
-            f"the reconstruction does not explain the data {where} (residual {own:.2g}, against {static:.2g} for "
-            "a still image), so there is no result; check the model and coil maps, or try --model cg-sense"
+            f"the reconstruction does not explain the data {where} (residual {own:.2g}, limit {allowed:.2g}), so "
+            "there is no result; check the scan for spikes, the model and the coil maps, or try --model cg-sense"
         )
 
 

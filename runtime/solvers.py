@@ -11,7 +11,7 @@ from flowinfer.runtime.sampling import Sampling
 from flowinfer.runtime.sense import Sense, normalise_maps
 
 CG_STEPS = 30
-CG_DAMPING = 2e-3
+CG_DAMPING = 0.015
 
 
 def solve_slab(

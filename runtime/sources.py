@@ -32,8 +32,10 @@ def open_scan(source: Source) -> Iterator[RawScan]:
         if isinstance(source, str | os.PathLike):
             with explained("cannot read the file", OSError):
                 stream = stack.enter_context(Path(source).open("rb"))
+        elif isinstance(source, io.BufferedReader):
+            stream = source
         else:
-            stream = io.BufferedReader(source)  # type: ignore[type-var]
+            stream = io.BufferedReader(source)  # type: ignore[arg-type]
             stack.callback(stream.detach)  # The caller's stream stays open.
         start = stream.peek(1)[:1]
         if not start:

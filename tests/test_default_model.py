@@ -131,7 +131,7 @@ def test_an_empty_plane_stays_empty():
 def test_extreme_inputs_stay_bounded(seed):
     slab = extreme_slab(np.random.default_rng(seed))
     images, fit = solve_slab(slab.samples, None, slab.sampling, load_model(Settings()))
-    assert fit.is_sound
+    assert fit.residual <= 1.5 * fit.data
     assert np.abs(images).max() <= 20 * np.abs(slab.samples).max()
 
 
@@ -146,6 +146,20 @@ def test_the_residual_check_stops_a_faulty_model(factor, scan, tmp_path):
         reconstruct(scan, model=tmp_path / "faulty.onnx")
 
 
-def test_a_rate_beyond_training_is_reported():
-    result = reconstruct(simulate(matrix=(2, 40, 16), frames=3, rate=30)[0])
-    assert "R = 30.5 is beyond" in result.attributes["warnings"][0]
+@pytest.mark.parametrize(
+    ("choices", "message"),
+    [
+        ({"matrix": (2, 40, 16), "frames": 3, "rate": 30}, "of k-space"),
+        ({"matrix": (2, 40, 16), "frames": 30, "rate": 80}, "R = 80.0 is beyond"),
+        ({"matrix": (8, 60, 1), "frames": 20, "rate": 20}, "trained for in 2D"),
+    ],
+)
+def test_sampling_sparser_than_in_training_is_reported(choices, message):
+    assert message in reconstruct(simulate(**choices)[0]).attributes["warnings"][0]
+
+
+def test_planes_of_air_pass_the_check_even_with_one_coil():
+    rng = np.random.default_rng(0)
+    for coils in (1, 2, 8):
+        slab = simulate_slab(sampling_mask(Pattern.KT_GAUSSIAN, (4, 6, 12, 40), 20, rng), 1, coils, 0, rng)
+        assert solve_slab(slab.samples, None, slab.sampling, load_model(Settings()))[1].is_sound

@@ -7,7 +7,8 @@ from flowinfer.train.simulation.patterns import sampling_mask
 from flowinfer.train.simulation.protocol import Pattern
 
 
-def mask_of(pattern, rate, shape=(2, 16, 36, 112)):
+def mask_of(pattern, rate, shape=(2, 16, 20, 96)):
+    """By default on the plane of the challenge's demonstration case."""
     return sampling_mask(pattern, shape, rate, np.random.default_rng(0))
 
 
@@ -16,7 +17,7 @@ def test_kt_gaussian_covers_the_plane_as_the_challenges_masks_do(rate, coverage)
     mask = mask_of(Pattern.KT_GAUSSIAN, rate)
     assert 1 / mask.mean() == pytest.approx(rate, rel=0.01)
     assert mask[0].any(0).mean() == pytest.approx(coverage, abs=0.02)
-    assert mask[:, :, 18, 56].all()
+    assert mask[:, :, 10, 48].all()
     assert (mask[0] == mask[1]).all()
 
 

@@ -100,3 +100,8 @@ def test_image_axes_need_an_orientation(scan):
 def test_bad_settings_are_refused(values):
     with pytest.raises(FlowError):
         Settings().updated(values)
+
+
+def test_a_bare_array_in_any_memory_order():
+    kspace = np.asfortranarray(moving_spot([S], 100).data, np.complex64)
+    assert reconstruct(kspace, directions="FH", venc=100).velocity[(0, 0, *SPOT)] == pytest.approx(60, abs=0.01)

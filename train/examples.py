@@ -35,13 +35,16 @@ def make_example(slab: Slab, rng: np.random.Generator) -> Example:
     return Example(inputs, torch.from_numpy(target), torch.from_numpy(slab.vessels))
 
 
-class SimulatedExamples(Dataset[Example]):
-    """Example ``step`` depends only on the recipe, so a resumed run sees the same data."""
+class SimulatedBatches(Dataset[list[Example]]):
+    """The batch of a ``step`` depends only on the recipe, so a resumed run sees the same data."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
 
-    def __getitem__(self, step: int) -> Example:
-        rng = np.random.default_rng([self._recipe.seed, step])
+    def __getitem__(self, step: int) -> list[Example]:
+        rng, phase = np.random.default_rng([self._recipe.seed, step]), self._recipe.phase(step)
         with threadpool_limits(1, user_api="blas"):
-            return make_example(training_slab(self._recipe.voxel_frames(step), rng), rng)
+            return [
+                make_example(training_slab(phase.voxel_frames, phase.share_2d, phase.max_aspect_2d, rng), rng)
+                for _ in range(phase.batch)
+            ]

@@ -51,24 +51,25 @@ class SampledSense:
         return samples.permute(2, 1, 3, 4, 0, 5, 7, 6) * self.root_weights
 
     def forward(self, images: Tensor) -> Tensor:
-        columns = images.unflatten(4, (self.readout, self.partitions)).permute(6, 0, 4, 1, 2, 3, 5)
-        columns = columns.reshape(-1, self.frames * self.encodings, 2 * self.partitions)
-        hybrid = (columns @ self.z_matrix).reshape(self.lines * self.slabs * self.readout, -1, 2 * self.coils)
-        hybrid = hybrid.transpose(0, 1).reshape(-1, self.lines, self.slabs * self.readout * 2 * self.coils)
-        parts = (self.y_matrix @ hybrid).reshape(-1, 2, self.slabs * self.readout, 2, self.coils)
-        by_real, by_imag = parts.unbind(1)
+        planes = self.slabs * self.readout
+        # Reordering goes in steps that each move one axis, for which ONNX Runtime has fast kernels.
+        rows = images.reshape(self.slabs, -1, self.readout, self.partitions * self.lines).transpose(1, 2)
+        columns = rows.reshape(-1, self.lines).T.reshape(self.lines * planes, -1, 2 * self.partitions)
+        hybrid = (columns @ self.z_matrix).reshape(self.lines * planes, -1, 2 * self.coils)
+        hybrid = hybrid.transpose(0, 1).reshape(-1, self.lines, planes * 2 * self.coils)
+        by_real, by_imag = (self.y_matrix @ hybrid).reshape(-1, 2, planes, 2, self.coils).unbind(1)
         kspace = by_real - _times_minus_i(by_imag)
-        shape = (self.frames, self.encodings, self.partitions, self.slots, self.slabs, self.readout, 2, self.coils)
-        return kspace.reshape(shape) * self.root_weights
+        return kspace.reshape(*self.root_weights.shape[:5], self.readout, 2, self.coils) * self.root_weights
 
     def adjoint(self, kspace: Tensor) -> Tensor:
-        kspace = (kspace * self.root_weights).reshape(-1, self.slabs * self.readout, 2, self.coils)
-        parts = torch.stack([kspace, _times_minus_i(kspace)], 1)
-        parts = parts.reshape(-1, 2 * self.slots, self.slabs * self.readout * 2 * self.coils)
-        hybrid = (self.y_matrix.mT @ parts).reshape(-1, self.lines * self.slabs * self.readout, 2 * self.coils)
-        hybrid = hybrid.transpose(0, 1).reshape(-1, self.frames * self.encodings, self.partitions * 2 * self.coils)
-        shape = (self.lines, self.slabs, self.readout, self.frames, self.encodings, 2, self.partitions)
-        return (hybrid @ self.z_matrix.mT).reshape(shape).permute(1, 3, 4, 5, 2, 6, 0).flatten(4, 5).contiguous()
+        planes = self.slabs * self.readout
+        kspace = (kspace * self.root_weights).reshape(-1, planes, 2, self.coils)
+        parts = torch.stack([kspace, _times_minus_i(kspace)], 1).reshape(-1, 2 * self.slots, planes * 2 * self.coils)
+        hybrid = (self.y_matrix.mT @ parts).reshape(-1, self.lines * planes, 2 * self.coils)
+        hybrid = hybrid.transpose(0, 1).reshape(self.lines * planes, -1, self.partitions * 2 * self.coils)
+        rows = (hybrid @ self.z_matrix.mT).reshape(self.lines, -1).T
+        images = rows.reshape(self.slabs, self.readout, -1, self.partitions * self.lines).transpose(1, 2)
+        return images.reshape(self.slabs, self.frames, self.encodings, 2, -1, self.lines)
 
     def energy(self, kspace: Tensor) -> Tensor:
         """``(B, T)``: the sum of squares of each frame."""

@@ -1,9 +1,11 @@
 """Training recipes, which are TOML files."""
 
 import tomllib
+from itertools import accumulate
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from flowinfer.runtime.errors import FlowError, explained
@@ -18,7 +20,13 @@ class _Strict(BaseModel):
 class Phase(_Strict):
     steps: PositiveInt
     voxel_frames: int = Field(gt=0, le=1_000_000)
-    """The size of each step's plane: voxels times frames."""
+    """The size of each plane: voxels times frames."""
+    batch: int = Field(default=1, ge=1, le=64)
+    share_2d: float = Field(default=0.25, ge=0, le=1)
+    max_aspect_2d: float = Field(default=20, ge=1)
+    """Lines over readout positions. A long, narrow strip of a 2D scan is cheap and folds like the whole."""
+    final_rate: float = Field(default=0, ge=0, le=1)
+    """The share of the learning rates that is left at the phase's end."""
 
 
 class Recipe(_Strict):
@@ -39,16 +47,17 @@ class Recipe(_Strict):
     def steps(self) -> int:
         return sum(phase.steps for phase in self.phases)
 
-    def voxel_frames(self, step: int) -> int:
-        for phase in self.phases:
-            if step < phase.steps:
-                break
-            step -= phase.steps
-        return phase.voxel_frames
+    def phase(self, step: int) -> Phase:
+        return self.phases[int(np.searchsorted(self._phase_ends, step, side="right"))]
 
     def rate_factor(self, step: int) -> float:
-        """Up over the warm-up, then down to zero at the end."""
-        return min((step + 1) / self.warm_up_steps, 1 - step / self.steps)
+        """Up over the warm-up, then linearly from 1 through each phase's ``final_rate``."""
+        decay = np.interp(step, [0, *self._phase_ends], [1, *(phase.final_rate for phase in self.phases)])
+        return min((step + 1) / self.warm_up_steps, float(decay))
+
+    @property
+    def _phase_ends(self) -> list[int]:
+        return list(accumulate(phase.steps for phase in self.phases))
 
 
 def load_recipe(name: str) -> Recipe:

@@ -71,10 +71,8 @@ class Reconstruct(Step):
                 model = None
             else:
                 context.warnings.append(f"the model is used outside its range: {reason}")
-        if model and rate > (highest := model.info.highest_rate(frames)):
-            context.warnings.append(
-                f"R = {rate:.1f} is beyond the {highest:.0f} that the model is trained for with {frames} frames"
-            )
+        if model and (excess := model.info.exceeded_by(scan.sampling)):
+            context.warnings.append(f"the velocities are not reliable: {excess}")
         if not model and rate > max(1.05, coils := scan.samples.shape[2]):
             context.warnings.append(f"CG-SENSE cannot undo R = {rate:.1f} with {coils} coil(s); the images are aliased")
         return model

@@ -41,7 +41,7 @@ class Aorta:
 
         tissue = np.zeros(shape, np.float32)
         for centre, radii, brightness in ORGANS:
-            distance = np.linalg.norm((position.T - np.float32(centre)) / np.float32(radii), axis=-1).T
+            distance = np.linalg.norm((position.T - centre) / radii, axis=-1).T
             tissue += np.clip(0.5 + (1 - distance) * min(radii) / edge_mm, 0, 1) * (brightness - tissue)
         texture = scipy.ndimage.gaussian_filter(rng.standard_normal(shape, np.float32), 1.2)
         tissue *= 1 + 0.08 * texture / max(float(texture.std()), 1e-6)

@@ -192,6 +192,6 @@ def _add_vessel(images: np.ndarray, vessels: np.ndarray, steps: np.ndarray, brig
     flow_phase = np.tensordot(steps, velocity, 1)
     if rng.random() < 0.4:  # A reference that is not flow-compensated.
         flow_phase += np.tensordot(rng.normal(0, 0.4, 3), velocity, 1)
-    region = (..., *near)
+    region = np.s_[..., near[0], near[1]]
     images[region] = images[region] * (1 - inside) + inside * signal * np.exp(1j * flow_phase.astype(np.float32))
     vessels[near] = np.maximum(vessels[near], inside.mean(0))

@@ -13,7 +13,10 @@ from flowinfer.train.simulation.random_plane import log_uniform, random_plane
 
 RATES = (1.5, 52.0)
 MIN_FRAMES = 3
+MAX_RATE_2D = 14
 MAX_RATE_PER_FRAME = 3.5
+MIN_COVERAGE = 0.15
+"""About the least of k-space that the patterns below cover with all their frames."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,13 @@ def simulate_slab(mask: np.ndarray, readout: int, coils: int, snr: float, rng: n
     return Slab(samples, sampling, maps, images, plane.vessels.reshape(shape) * (snr > 0))
 
 
-def training_slab(voxel_frames: int, rng: np.random.Generator) -> Slab:
+def training_slab(voxel_frames: int, share_2d: float, max_aspect_2d: float, rng: np.random.Generator) -> Slab:
     """A slab of about ``voxel_frames`` voxels times frames, drawn from the range of scans that users make."""
-    is_2d = rng.random() < 0.17
+    is_2d = rng.random() < share_2d
     encodings = int(rng.choice([1, 2, 3, 4], p=[0.08, 0.62, 0.05, 0.25] if is_2d else [0.02, 0.05, 0.03, 0.9]))
     frames = int(rng.integers(10, 27) if rng.random() < 0.85 else log_uniform(rng, MIN_FRAMES, 50))
     voxels = max(voxel_frames / frames, 400)
-    height = max(8, round((voxels / log_uniform(rng, 1, 5)) ** 0.5))
+    height = max(8, round((voxels / log_uniform(rng, 1, max_aspect_2d if is_2d else 5)) ** 0.5))
     lines = round(voxels / height)
     if not is_2d and rng.random() < 0.1:
         height, lines = lines, height
@@ -63,7 +66,7 @@ def training_slab(voxel_frames: int, rng: np.random.Generator) -> Slab:
     elif pattern is Pattern.INTERLEAVED:
         rate = rng.uniform(2, min(frames, 12 if is_2d else 20))
     elif is_2d:
-        rate = rng.uniform(2, min(14, lines / 2.5))
+        rate = rng.uniform(2, min(MAX_RATE_2D, lines / 2.5))
     else:
         rate = min(
             rng.uniform(8, RATES[1]) if rng.random() < 0.85 else log_uniform(rng, RATES[0], 8),
