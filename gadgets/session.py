@@ -97,7 +97,9 @@ class Session:
         return self._request.choose(self._service.chains, header.user_parameters, scan.parameters).run(scan)
 
     def _deliver(self, result: Result) -> None:
-        if not self._request.is_stage:  # Text is fatal to a Gadgetron; the images' comments say the same.
+        # Text is fatal to a Gadgetron, which any sender of configuration text may be. Image comments say the same.
+        configuration = self._inbox.configuration
+        if configuration is None or configuration.kind is Kind.CONFIG_FILE:
             for level, kind in (("INFO", "notes"), ("WARNING", "warnings")):
                 for line in result.attributes[kind]:
                     self._send(Message.of_text(Kind.TEXT, f"{level} {line}"))

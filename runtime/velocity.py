@@ -53,11 +53,11 @@ def stated_encoding(
 ) -> VelocityEncoding:
     """The encoding of a scan as the settings state it, or else the header."""
     count = encodings - 1
-    if count == 0 and (settings.venc or settings.directions):
-        warn("the scan has one encoding, so there is no velocity, although VENC or directions were set")
+    parameters = header.user_parameters
+    if count == 0 and (settings.venc or settings.directions or parameters.get("VENC_0", "").strip("0.")):
+        warn("the scan has one encoding (idx.set), so there is no velocity, although a velocity encoding is stated")
     if count == 0 or settings.directions == ():
         return VelocityEncoding()
-    parameters = header.user_parameters
     # Converters write a VENC of 0 where the scanner states none.
     listed = [parameters.get(f"VENC_{number}", "") for number in range(count)]
     from_header = {

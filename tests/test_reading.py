@@ -123,6 +123,17 @@ def test_a_finer_recon_space_interpolates(full, clean):
     np.testing.assert_allclose(result.affine @ (0, 2, 0, 1), clean.affine @ (0, 1, 0, 1), atol=1e-4)
 
 
+def test_a_zero_filled_grid_counts_as_undersampled(full):
+    def skipped(head):
+        return np.random.default_rng(0).random(len(head)) < 0.5
+
+    def blank(head, data):
+        data[skipped(head)] = 0
+
+    sparse = reconstruct(edited(full, lambda head, data: (head[~skipped(head)], data[~skipped(head)])))
+    np.testing.assert_array_equal(reconstruct(edited(full, blank)).velocity, sparse.velocity)
+
+
 def test_files_and_streams_agree(scan, scan_file, result, tmp_path):
     misnamed = tmp_path / "flüssig 1.h5"
     misnamed.write_bytes(as_stream(scan))

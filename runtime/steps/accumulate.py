@@ -31,8 +31,14 @@ class Accumulate(Step):
         self._blocks: list[Readouts] = []
         self._peak = 0.0
         self._held_bytes = 0
+        self._blank_count = 0
 
     def process(self, readouts: Readouts) -> Iterable[Scan]:
+        # No receiver records exact zeros; they are the filling of a file that stores the whole grid.
+        has_signal = readouts.data.any((1, 2))
+        self._blank_count += int(np.count_nonzero(~has_signal))
+        if not len(readouts := readouts.where(has_signal)):
+            return ()
         first = self._blocks[0] if self._blocks else readouts
         if readouts.data.shape[1:] != first.data.shape[1:]:
             raise FlowError("the number of coils changes during the scan")
@@ -51,10 +57,12 @@ class Accumulate(Step):
         return ()
 
     def finish(self) -> Iterator[Scan]:
-        if not self._blocks:
+        if not self._blocks and not self._blank_count:
             raise FlowError("the scan holds no image data, only noise or adjustment readouts if any")
         if not np.finfo(np.float32).tiny < self._peak < math.inf:
             raise FlowError("the samples are all zero, or too large for single precision")
+        if self._blank_count:
+            self.context.notes.append(f"{self._blank_count} readouts of zeros were taken as not acquired")
         head = np.concatenate([block.head for block in self._blocks])
         (kz, inside_z), (ky, inside_y) = self._grid_index(head, 2), self._grid_index(head, 1)
         inside = inside_z & inside_y

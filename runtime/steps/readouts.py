@@ -118,6 +118,8 @@ class TransformReadouts(ReadoutStep):
         if not len(kept):
             raise FlowError("discard_pre and discard_post leave no sample of a readout")
         size = self._grid_size(2 * max(centre - discard_pre, samples - discard_post - centre), len(kept))
+        if size > 16 * len(kept):
+            raise FlowError(f"a readout of {len(kept)} samples does not fit the header's matrix of {size}")
         offsets = (kept - centre) * (-self._sign if is_reversed else self._sign)
         # On an even grid, +size/2 is the same frequency as -size/2; it is used where that one is absent.
         inside = (2 * np.abs(offsets) <= size) & ~((2 * offsets == size) & (2 * offsets.min() <= -size))
