@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from flowinfer.runtime.fourier import resize_centred, to_image, to_kspace
 from flowinfer.runtime.sampling import Sampling
 from flowinfer.runtime.sense import Sense, normalise_maps
-from flowinfer.runtime.solvers import cg_sense
+from flowinfer.runtime.solvers import CG_DAMPING, cg_sense
 from flowinfer.train.models.default import data_step
 from flowinfer.train.operators import SampledSense
 
@@ -101,9 +101,12 @@ def test_resizing_kspace_keeps_a_constant_image_constant(before, after):
     np.testing.assert_allclose(image, (before / after) ** 0.5, atol=1e-12)
 
 
-def test_cg_sense_unfolds_regular_undersampling():
-    images, maps, _, _ = problem((2, 2, 1, 5, 12, 8))
+def test_cg_sense_gives_the_damped_least_squares_solution():
+    images, maps, _, _ = problem((1, 1, 1, 5, 12, 8))
     maps = normalise_maps(maps)[0]
-    sampling = Sampling.from_mask(np.broadcast_to(np.arange(12) % 2 == 0, (2, 2, 5, 12)))
-    solved = cg_sense(by_definition(images, maps, sampling), maps, sampling)
-    assert np.linalg.norm(solved - images) < 0.01 * np.linalg.norm(images)
+    sampling = Sampling.from_mask(np.broadcast_to(np.arange(12) % 2 == 0, (1, 1, 5, 12)))
+    samples = by_definition(images, maps, sampling)
+    matrix = np.stack([by_definition(unit.reshape(images.shape), maps, sampling).ravel() for unit in np.eye(60)], 1)
+    normal = matrix.conj().T @ matrix + CG_DAMPING / 2 * np.eye(60)
+    expected = np.linalg.solve(normal, matrix.conj().T @ samples.ravel())
+    np.testing.assert_allclose(cg_sense(samples, maps, sampling).ravel(), expected, atol=1e-4)
