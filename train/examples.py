@@ -44,7 +44,4 @@ class SimulatedBatches(Dataset[list[Example]]):
     def __getitem__(self, step: int) -> list[Example]:
         rng, phase = np.random.default_rng([self._recipe.seed, step]), self._recipe.phase(step)
         with threadpool_limits(1, user_api="blas"):
-            return [
-                make_example(training_slab(phase.voxel_frames, phase.share_2d, phase.max_aspect_2d, rng), rng)
-                for _ in range(phase.batch)
-            ]
+            return [make_example(training_slab(phase.voxel_frames, phase, rng), rng) for _ in range(phase.batch)]

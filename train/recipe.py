@@ -6,30 +6,26 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from flowinfer.runtime.errors import FlowError, explained
+from flowinfer.train.simulation.variety import Variety
 
 SHIPPED_RECIPES = Path(__file__).parent / "recipes"
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-
-class Phase(_Strict):
+class Phase(Variety):
     steps: PositiveInt
     voxel_frames: int = Field(gt=0, le=1_000_000)
     """The size of each plane: voxels times frames."""
     batch: int = Field(default=1, ge=1, le=64)
-    share_2d: float = Field(default=0.25, ge=0, le=1)
-    max_aspect_2d: float = Field(default=20, ge=1)
-    """Lines over readout positions. A long, narrow strip of a 2D scan is cheap and folds like the whole."""
     final_rate: float = Field(default=0, ge=0, le=1)
     """The share of the learning rates that is left at the phase's end."""
 
 
-class Recipe(_Strict):
+class Recipe(BaseModel):
+    model_config = Variety.model_config
+
     format_version: Literal[1] = 1
     method: str
     architecture: dict[str, PositiveInt] = {}

@@ -72,7 +72,10 @@ class _Canvas:
         return steady + (1 - steady) * wave
 
 
-def random_plane(encodings: int, frames: int, height: int, width: int, rng: np.random.Generator) -> Plane:
+def random_plane(
+    encodings: int, frames: int, height: int, width: int, rng: np.random.Generator, max_inflow: float = 1
+) -> Plane:
+    """``max_inflow`` is the most that fresh blood brightens a vessel over the cycle, beyond what its speed does."""
     canvas = _Canvas(frames, height, width, rng)
     tissue = _moving(_tissue(canvas), canvas)
     images = np.repeat(tissue[None], encodings, 0)
@@ -81,7 +84,7 @@ def random_plane(encodings: int, frames: int, height: int, width: int, rng: np.r
     blood = log_uniform(rng, 0.5, 2.5)
     count = 0 if rng.random() < 0.03 else rng.integers(1, 4 + height * width // 400)
     for _ in range(count):
-        _add_vessel(images, vessels, steps, blood * rng.uniform(0.7, 1.3), canvas)
+        _add_vessel(images, vessels, steps, blood * rng.uniform(0.7, 1.3), max_inflow, canvas)
 
     longest = float(max(height, width))
     shading = np.exp(rng.uniform(0, 0.5) * canvas.field(longest * rng.uniform(0.3, 1)))
@@ -140,7 +143,9 @@ def _moving(tissue: np.ndarray, canvas: _Canvas) -> np.ndarray:
     return scipy.ndimage.map_coordinates(tissue, source, order=1, mode="nearest")
 
 
-def _add_vessel(images: np.ndarray, vessels: np.ndarray, steps: np.ndarray, brightness: float, canvas: _Canvas) -> None:
+def _add_vessel(
+    images: np.ndarray, vessels: np.ndarray, steps: np.ndarray, brightness: float, max_inflow: float, canvas: _Canvas
+) -> None:
     """Draw a pulsing vessel or chamber into ``images (V, T, H, W)`` and mark it in ``vessels (H, W)``."""
     rng = canvas.rng
     radius = min(rng.uniform(2.5, 8) if rng.random() < 0.6 else rng.uniform(0.8, 3), 0.45 * canvas.size.min() + 0.5)
@@ -188,6 +193,10 @@ def _add_vessel(images: np.ndarray, vessels: np.ndarray, steps: np.ndarray, brig
     velocity *= rng.choice([-1, 1]) * peak_over_venc * profile
 
     inflow = 1 + rng.uniform(-0.1, 0.8) * rng.random() * np.abs(pulse) * (0.5 + 0.5 * profile)
+    if max_inflow > 1 and rng.random() < 0.8:  # Unsaturated blood arrives with the pulse, and fades slowly.
+        fresh = canvas.pulse(canvas.systole + rng.uniform(0, 0.1), rng.uniform(0.04, 0.1))[:, 0]
+        fresh = np.maximum(fresh, rng.random() * canvas.pulse(canvas.systole + rng.uniform(0.1, 0.35), 0.15)[:, 0])
+        inflow *= max_inflow ** (rng.random() * (fresh - 0.5) * (1 - rng.uniform(0, 0.6) * (1 - profile)))
     signal = brightness * inflow * np.exp(rng.uniform(0, 0.12) * local_field() + 1j * rng.normal(0, 0.15))
     flow_phase = np.tensordot(steps, velocity, 1)
     if rng.random() < 0.4:  # A reference that is not flow-compensated.

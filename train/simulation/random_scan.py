@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.ndimage
 
 from flowinfer.runtime.sampling import Sampling
 from flowinfer.runtime.sense import Sense
@@ -10,6 +11,7 @@ from flowinfer.train.simulation.coils import complex_noise, surface_coils
 from flowinfer.train.simulation.patterns import sampling_mask
 from flowinfer.train.simulation.protocol import Pattern
 from flowinfer.train.simulation.random_plane import log_uniform, random_plane
+from flowinfer.train.simulation.variety import Variety
 
 RATES = (1.5, 52.0)
 MIN_FRAMES = 3
@@ -32,15 +34,25 @@ class Slab:
     """``(X, Z, Y)``, the share of each voxel that is flowing blood."""
 
 
-def simulate_slab(mask: np.ndarray, readout: int, coils: int, snr: float, rng: np.random.Generator) -> Slab:
+def simulate_slab(
+    mask: np.ndarray,
+    readout: int,
+    coils: int,
+    snr: float,
+    rng: np.random.Generator,
+    max_inflow: float = 1,
+    share_dephased: float = 0,
+) -> Slab:
     """A slab of ``readout`` positions for ``mask (V, T, Z, Y)``. Either ``readout`` or ``Z`` is 1.
 
     ``snr`` is that of typical tissue in a fully sampled frame; at 0 the slab holds only air.
     """
     encodings, frames, partitions, lines = mask.shape
     shape = (readout, partitions, lines)
-    plane = random_plane(encodings, frames, readout * partitions, lines, rng)
+    plane = random_plane(encodings, frames, readout * partitions, lines, rng, max_inflow)
     images = plane.images.reshape(encodings, frames, *shape) * (snr > 0)
+    if snr and share_dephased and rng.random() < share_dephased:
+        images = _dephased(images, rng)
     maps, sampling = surface_coils(coils, shape, rng), Sampling.from_mask(mask)
     samples = Sense(maps).forward(images, sampling)
     if rng.random() < 0.3:  # Breathing and drift make each readout a little inconsistent with the rest.
@@ -49,13 +61,27 @@ def simulate_slab(mask: np.ndarray, readout: int, coils: int, snr: float, rng: n
     return Slab(samples, sampling, maps, images, plane.vessels.reshape(shape) * (snr > 0))
 
 
-def training_slab(voxel_frames: int, share_2d: float, max_aspect_2d: float, rng: np.random.Generator) -> Slab:
+def _dephased(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Give dark voxels a floor of signal whose phase is random in the flow encodings, as lungs have in stored images.
+
+    Without such planes a model takes the encodings' magnitudes for equal everywhere, and moves the rest into vessels.
+    """
+    floor = log_uniform(rng, 0.04, 0.25)
+    magnitude = np.hypot(np.abs(images), np.float32(floor))
+    spread_rad = np.minimum(floor / np.maximum(np.abs(images[0]), 1e-3), 4)
+    surroundings = scipy.ndimage.gaussian_filter(images[0].mean(0), 4)
+    phase = np.angle(np.where(np.abs(images[0]) > floor / 2, images, surroundings))
+    phase[1:] += 0.8 * spread_rad * rng.standard_normal(images[1:].shape, np.float32)
+    return magnitude * np.exp(1j * phase)
+
+
+def training_slab(voxel_frames: int, variety: Variety, rng: np.random.Generator) -> Slab:
     """A slab of about ``voxel_frames`` voxels times frames, drawn from the range of scans that users make."""
-    is_2d = rng.random() < share_2d
+    is_2d = rng.random() < variety.share_2d
     encodings = int(rng.choice([1, 2, 3, 4], p=[0.08, 0.62, 0.05, 0.25] if is_2d else [0.02, 0.05, 0.03, 0.9]))
     frames = int(rng.integers(10, 27) if rng.random() < 0.85 else log_uniform(rng, MIN_FRAMES, 50))
     voxels = max(voxel_frames / frames, 400)
-    height = max(8, round((voxels / log_uniform(rng, 1, max_aspect_2d if is_2d else 5)) ** 0.5))
+    height = max(8, round((voxels / log_uniform(rng, 1, variety.max_aspect_2d if is_2d else 5)) ** 0.5))
     lines = round(voxels / height)
     if not is_2d and rng.random() < 0.1:
         height, lines = lines, height
@@ -77,7 +103,11 @@ def training_slab(voxel_frames: int, share_2d: float, max_aspect_2d: float, rng:
         _thin_out(mask, rng)
     coils = int(rng.integers(5, 15) if rng.random() < 0.92 else rng.integers(1, 5))
     snr = 0 if rng.random() < 0.015 else log_uniform(rng, 8, 60) if rng.random() < 0.92 else log_uniform(rng, 2, 300)
-    return simulate_slab(mask, height if is_2d else 1, coils, snr, rng)
+    # A thick slab saturates blood on its way in, so inflow shows less there.
+    max_inflow = variety.max_inflow ** (1 if is_2d else 0.3)
+    return simulate_slab(
+        mask, height if is_2d else 1, coils, snr, rng, max_inflow, variety.share_dephased * (1 if is_2d else 0.3)
+    )
 
 
 def _thin_out(mask: np.ndarray, rng: np.random.Generator) -> None:
