@@ -35,7 +35,7 @@ class Accumulate(Step):
 
     def process(self, readouts: Readouts) -> Iterable[Scan]:
         # No receiver records exact zeros; they are the filling of a file that stores the whole grid.
-        has_signal = readouts.data.any((1, 2))
+        has_signal = np.asarray(readouts.data.any((1, 2)))
         self._blank_count += int(np.count_nonzero(~has_signal))
         if not len(readouts := readouts.where(has_signal)):
             return ()

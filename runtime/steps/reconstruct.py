@@ -118,7 +118,7 @@ def _slab_bytes(scan: Scan, model: OnnxModel | None) -> int:
         return pooled
     slots = int(scan.sampling.mask.sum(3).max())
     matrices = 512 * partitions * voxels + 16 * min(encodings, 4) * frames * partitions * slots * lines
-    return pooled + matrices + 2000 * frames * voxels
+    return pooled + matrices + 4000 * frames * voxels
 
 
 def _folds_exactly(sampling: Sampling) -> bool:
