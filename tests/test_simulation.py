@@ -15,7 +15,7 @@ def mask_of(pattern, rate, shape=(2, 16, 20, 96)):
 @pytest.mark.parametrize(("rate", "coverage"), [(10, 0.83), (50, 0.27)])
 def test_kt_gaussian_covers_the_plane_as_the_challenges_masks_do(rate, coverage):
     mask = mask_of(Pattern.KT_GAUSSIAN, rate)
-    assert 1 / mask.mean() == pytest.approx(rate, rel=0.01)
+    assert (mask.sum((2, 3)) == 20 * 96 // rate).all()
     assert mask[0].any(0).mean() == pytest.approx(coverage, abs=0.02)
     assert mask[:, :, 10, 48].all()
     assert (mask[0] == mask[1]).all()
