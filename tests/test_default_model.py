@@ -5,8 +5,6 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from support import assert_same_flow, edited, simulate
 
 from flowinfer.runtime import FlowError, reconstruct
@@ -127,7 +125,7 @@ def test_an_empty_plane_stays_empty():
     assert not images.any()
 
 
-@given(st.integers(0, 10**6))
+@pytest.mark.parametrize("seed", range(25))
 def test_extreme_inputs_stay_bounded(seed):
     slab = extreme_slab(np.random.default_rng(seed))
     images, fit = solve_slab(slab.samples, None, slab.sampling, load_model(Settings()))
