@@ -6,7 +6,7 @@ import numpy as np
 
 from flowinfer.runtime import KSpace, Result
 from flowinfer.runtime.fourier import to_kspace
-from flowinfer.train.scores import VelocityScores, score_velocity
+from flowinfer.train.scores import VelocityScores, flow_phase, score_velocity
 from flowinfer.train.simulation.coils import complex_noise, surface_coils
 from flowinfer.train.simulation.patterns import sampling_mask
 from flowinfer.train.simulation.protocol import Pattern
@@ -16,41 +16,44 @@ AORTAS = {"ascending": (45, 96, 8), "descending": (86, 111, 5)}
 """Row, column and radius in the in-vivo slice."""
 
 
-def _phase(images: np.ndarray) -> np.ndarray:
-    return np.angle(images[1:] * images[:1].conj())
-
-
 def score_thorax(images: np.ndarray, data: Path) -> tuple[VelocityScores, float]:
     """The velocity scores and the magnitude's nRMSE in the aorta, for ``images (V, T, Z, Y, X)``."""
     with np.load(data / "thorax" / "truth.npz") as file:
         images, truth = images[:, :, file["roi"]], file["images_in_roi"]
     nrmse = np.sqrt(np.square(np.abs(images) - np.abs(truth)).mean()) / np.abs(truth).max()
-    return score_velocity(_phase(images), _phase(truth)), float(nrmse)
+    return score_velocity(flow_phase(images), flow_phase(truth)), float(nrmse)
 
 
-def in_vivo_scan(data: Path, pattern: Pattern, rate: float, seed: int) -> tuple[KSpace, np.ndarray]:
-    """The in-vivo slice through 10 simulated coils with added noise, and its velocity ``(T, Y, X)`` in cm/s."""
+def in_vivo_images(data: Path) -> np.ndarray:
+    """Complex ``(2, T, 1, Y, X)``."""
     magnitude, stored = (
-        np.load(data / "invivo-2d-flow" / f"example2D_{part}.npy")[:, :, 0].transpose(2, 0, 1).astype(np.float32)
+        np.load(data / "invivo-2d-flow" / f"example2D_{part}.npy").transpose(3, 2, 0, 1).astype(np.float32)
         for part in ("magnitude", "phase")
     )
-    frames, lines, readout = magnitude.shape
-    phase = np.pi * (stored / 2048 - 1)
+    return np.stack([magnitude, magnitude * np.exp(1j * np.pi * (stored / 2048 - 1))])
+
+
+def in_vivo_scan(images: np.ndarray, pattern: Pattern, rate: float, seed: int) -> tuple[KSpace, np.ndarray]:
+    """``images`` through 10 simulated coils with added noise, and the coils' maps."""
+    _, frames, _, lines, readout = images.shape
     rng = np.random.default_rng(seed)
     maps = np.moveaxis(surface_coils(10, (readout, 1, lines), rng), 0, -1)
-    images = np.stack([magnitude, magnitude * np.exp(1j * phase)])
-    kspace = to_kspace(images[:, :, None, None] * maps)
-    kspace += np.percentile(magnitude, 90) / 50 * complex_noise(kspace.shape, rng)
-    return KSpace(kspace, sampling_mask(pattern, (2, frames, 1, lines), rate, rng)), phase / np.pi * IN_VIVO_VENC_CM_S
+    kspace = to_kspace(images[:, :, None] * maps)
+    kspace += np.percentile(np.abs(images[0]), 90) / 50 * complex_noise(kspace.shape, rng)
+    return KSpace(kspace, sampling_mask(pattern, (2, frames, 1, lines), rate, rng), frame_ms=30), maps
 
 
-def peak_flow_errors(result: Result, velocity: np.ndarray) -> dict[str, float]:
-    """Each aorta's peak flow over that of the fully sampled ``velocity``, less 1."""
-    row, column = np.indices(velocity.shape[1:])
+def aorta_masks(shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """Each is ``(1, Y, X)``."""
+    _, row, column = np.indices(shape[-3:])
+    return {name: np.hypot(row - y, column - x) <= radius for name, (y, x, radius) in AORTAS.items()}
+
+
+def peak_flow_errors(result: Result, images: np.ndarray) -> dict[str, float]:
+    """Each aorta's peak flow over that of the fully sampled ``images``, less 1. Neither has a phase correction."""
     errors = {}
-    for name, (centre_row, centre_column, radius) in AORTAS.items():
-        disc = np.hypot(row - centre_row, column - centre_column) <= radius
-        found, true = (each[:, disc].sum(1) for each in (result.velocity[0, :, 0], velocity))
+    for name, disc in aorta_masks(images.shape).items():
+        found, true = (flow_phase(each[:, :, disc])[0].sum(1) for each in (result.images, images))
         sign = np.sign(true[np.abs(true).argmax()])
         errors[name] = float((sign * found).max() / (sign * true).max() - 1)
     return errors

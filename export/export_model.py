@@ -1,37 +1,62 @@
-"""From a checkpoint to a verified ONNX file."""
+"""From a checkpoint to a verified ONNX model, and from that to a TensorRT engine."""
 
-from pathlib import Path
+import hashlib
 
 from flowinfer.export.graph import export_graph
-from flowinfer.export.parity import TOLERANCE, parity_errors
-from flowinfer.runtime.atomic import atomic_path
-from flowinfer.runtime.contract import ModelInfo
-from flowinfer.runtime.engine import OnnxModel
+from flowinfer.export.half import halve_convolutions
+from flowinfer.export.parity import SELF_CHECK_CASE, Difference, case_inputs, differences
+from flowinfer.runtime.contract import METADATA_KEY, ModelInfo
+from flowinfer.runtime.engines import plans
+from flowinfer.runtime.engines.base import SELF_CHECK_KEY, SelfCheck, Sizes
+from flowinfer.runtime.engines.cuda import Cuda
+from flowinfer.runtime.engines.onnx_runtime import CpuEngine
+from flowinfer.runtime.engines.profiles import default_profiles
+from flowinfer.runtime.engines.tensorrt import TensorRtEngine
 from flowinfer.runtime.errors import FlowError
+from flowinfer.runtime.model import OnnxModel, has_gpu
+from flowinfer.runtime.preparation import select_encodings
 from flowinfer.train.checkpoint import Checkpoint
-from flowinfer.train.simulation import random_scan
+from flowinfer.train.torch_engine import TorchEngine
 
 
-def export_model(checkpoint: Checkpoint, path: Path) -> dict[str, float]:
-    """Write the model only if it matches PyTorch in every case, and return the differences."""
-    recipe = checkpoint.recipe
-    origin = f", starting from {Path(recipe.start_from).name}" if recipe.start_from else ""
-    info = ModelInfo(
-        method=recipe.method,
-        trained_on=f"simulated planes, {checkpoint.step} of {recipe.steps} steps{origin}",
-        rates=random_scan.RATES,
-        min_frames=random_scan.MIN_FRAMES,
-        max_rate_2d=random_scan.MAX_RATE_2D,
-        min_coverage=random_scan.MIN_COVERAGE,
-        max_encodings=checkpoint.model.max_encodings,  # type: ignore[arg-type]
+def export_model(checkpoint: Checkpoint, *, half: bool = False) -> tuple[bytes, dict[str, Difference]]:
+    """The ONNX file's bytes and how it differs from PyTorch. Raises ``FlowError`` if that is too much in any case."""
+    info = checkpoint.info().model_copy(update={"half_precision": half})
+    original = TorchEngine(checkpoint.model)
+    check = _self_check(original, info)
+    proto = export_graph(checkpoint.model)
+    if half:
+        halve_convolutions(proto)
+    proto.metadata_props.add(key=METADATA_KEY, value=info.model_dump_json())
+    proto.metadata_props.add(key=SELF_CHECK_KEY, value=check.as_text())
+    graph = proto.SerializeToString()
+    found = differences(CpuEngine(graph), original, info)
+    for case, difference in found.items():
+        if not difference.is_accepted(half):
+            remedy = "; leave --half out" if half else ""
+            raise FlowError(f"not written: ONNX differs from PyTorch by {difference} in the case '{case}'{remedy}")
+    return graph, found
+
+
+def _self_check(original: TorchEngine, info: ModelInfo) -> SelfCheck:
+    inputs = select_encodings(case_inputs(SELF_CHECK_CASE, info), range(min(2, info.max_encodings)))
+    return SelfCheck(inputs, original.run(inputs))
+
+
+def build_engine(model: OnnxModel, max_sizes: Sizes, *, tf32: bool) -> tuple[bytes, plans.PlanRecord, bool]:
+    """The plan, its record, and whether it has run: with a GPU it must pass the self-check here."""
+    trt = plans.load_library()
+    record = plans.PlanRecord(
+        model_sha256=hashlib.sha256(model.graph).hexdigest(),
+        library=plans.library_name(trt),
+        gpu=plans.ANY_GPU if plans.is_portable(trt) else Cuda().name,
+        tf32=tf32,
+        profiles=default_profiles(model.info, max_sizes),
     )
-    graph = export_graph(checkpoint.model, info)
-    errors = parity_errors(checkpoint.model, OnnxModel(graph, path.name))
-    for case, error in errors.items():
-        if not error <= TOLERANCE:
-            raise FlowError(
-                f"not written: ONNX differs from PyTorch by {error:.1e} in the case '{case}' (limit {TOLERANCE:.0e})"
-            )
-    with atomic_path(path) as partial:
-        partial.write_bytes(graph)
-    return errors
+    plan = plans.build_plan(trt, model.graph, record.profiles, tf32=tf32)
+    if has_gpu():
+        try:
+            model.self_check.require_passed(TensorRtEngine(trt, plan, record, Cuda()), model.info.half_precision)
+        except FlowError as error:
+            raise FlowError(f"the engine was not written: {error}") from error
+    return plan, record, has_gpu()

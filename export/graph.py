@@ -1,51 +1,161 @@
-"""A PyTorch model as an ONNX graph under the model contract."""
+"""A PyTorch model as a compact ONNX graph under the model contract."""
 
-import logging
+import io
 import warnings
-from typing import Any
 
+import onnx
+import onnx_ir
+import onnxscript.optimizer
 import torch
-from torch import nn
+from onnx_ir.passes import common as passes
 
-from flowinfer.runtime.contract import INPUT_AXES, METADATA_KEY, OUTPUT_NAME, ModelInfo
+from flowinfer.export.loops import roll_up_loops
+from flowinfer.runtime.contract import INPUT_AXES, OUTPUT_AXES, OUTPUT_NAME
 from flowinfer.runtime.errors import FlowError
+from flowinfer.train.method import Method
 
 OPSET = 20
-TRACE_SIZES = {"B": 2, "V": 3, "T": 7, "Z": 11, "M": 5, "X": 13, "C": 6, "Y": 17}
+TRACE_SIZES = {"B": 2, "V": 3, "T": 7, "Z": 11, "M": 5, "X": 9, "C": 6, "Y": 13}
 """All different and above 1, so that tracing takes no axis for another, or for a constant."""
-
-
-def export_graph(model: nn.Module, info: ModelInfo) -> bytes:
-    shapes = {name: [TRACE_SIZES.get(str(axis), 2) for axis in axes] for name, axes in INPUT_AXES.items()}
-    example = tuple(
-        torch.ones(shape, dtype=torch.int64 if name == "ky" else torch.float32) for name, shape in shapes.items()
-    )
-    dynamic = [
-        {place: axis for place, axis in enumerate(axes) if isinstance(axis, str)} for axes in INPUT_AXES.values()
+GPU_OPERATORS = frozenset(
+    [
+        "Abs",
+        "Add",
+        "ArgMin",
+        "AveragePool",
+        "BatchNormalization",
+        "Cast",
+        "Clip",
+        "Concat",
+        "ConstantOfShape",
+        "Conv",
+        "Cos",
+        "Div",
+        "Equal",
+        "Exp",
+        "Expand",
+        "Flatten",
+        "Gather",
+        "GatherElements",
+        "Gemm",
+        "Greater",
+        "Identity",
+        "InstanceNormalization",
+        "Less",
+        "Log",
+        "Loop",
+        "MatMul",
+        "Max",
+        "Min",
+        "Mod",
+        "Mul",
+        "Neg",
+        "Pow",
+        "Range",
+        "Reciprocal",
+        "ReduceMean",
+        "ReduceProd",
+        "ReduceSum",
+        "Relu",
+        "Reshape",
+        "Resize",
+        "Shape",
+        "Sigmoid",
+        "Sin",
+        "Slice",
+        "Softmax",
+        "Softplus",
+        "Split",
+        "Sqrt",
+        "Squeeze",
+        "Sub",
+        "Tanh",
+        "Transpose",
+        "Unsqueeze",
+        "Where",
     ]
-    # The exporter remarks on every shared axis name and every optional package that is absent.
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+)
+"""What both TensorRT and ONNX Runtime's CUDA provider run on the GPU at this opset. Pad, ConvTranspose and DFT are
+absent, as releases of the provider lack them."""
+
+
+def export_graph(model: Method) -> onnx.ModelProto:
+    graph = onnx_ir.from_proto(_trace(model))
+    # Folding only: the full optimiser drops the small constants that guard divisions.
+    onnxscript.optimizer.fold_constants(
+        graph, input_size_limit=2**24, output_size_limit=2**24, should_fold=lambda node: True
+    )
+    for simplify in (
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.RemoveUnusedNodesPass(),
+        passes.DeduplicateInitializersPass(),
+        passes.CommonSubexpressionEliminationPass(),
+    ):
+        simplify(graph)
+    proto = onnx_ir.to_proto(graph)
+    _strip(proto)
+    roll_up_loops(proto.graph)
+    if foreign := operators_of(proto.graph) - GPU_OPERATORS:
+        raise FlowError(f"the model needs {', '.join(sorted(foreign))}, which not every GPU engine runs")
+    return proto
+
+
+def _trace(model: Method) -> onnx.ModelProto:
+    """With the TorchScript exporter, which takes seconds; ``torch.export`` needs minutes for the symbolic sizes."""
+    example = tuple(
+        torch.ones(
+            [TRACE_SIZES.get(str(axis)) or int(axis) for axis in axes], dtype=torch.int64 if name == "ky" else None
+        )
+        for name, axes in INPUT_AXES.items()
+    )
+    file = io.BytesIO()
+    # It warns of every size that becomes a constant, as a kernel's do. The parity check finds any that should not.
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        program = torch.onnx.export(
-            model.eval(),
+        torch.onnx.export(
+            model.cpu().eval(),
             example,
+            file,  # type: ignore[arg-type]
             input_names=list(INPUT_AXES),
             output_names=[OUTPUT_NAME],
-            dynamic_shapes=dynamic,
+            dynamic_axes={
+                name: {place: axis for place, axis in enumerate(axes) if isinstance(axis, str)}
+                for name, axes in INPUT_AXES.items()
+            },
             opset_version=OPSET,
-            dynamo=True,
-            verbose=False,
+            dynamo=False,
         )
-    assert program is not None
-    proto = program.model_proto
-    for entry in proto.graph.input:
-        for axis, dimension in zip(INPUT_AXES[entry.name], entry.type.tensor_type.shape.dim, strict=True):
-            if isinstance(axis, str) and not dimension.dim_param:
-                raise FlowError(f"the model fixes axis {axis} of '{entry.name}', so it would serve one size only")
-    # These hold stack traces, with the paths of the machine that exported the model.
+    return onnx.load_from_string(file.getvalue())
+
+
+def _strip(proto: onnx.ModelProto) -> None:
+    """Keep only what computes, under short names: the exporter's hold module paths. Declare the whole contract."""
     graph = proto.graph
-    parts: list[Any] = [proto, graph, *graph.node, *graph.input, *graph.output, *graph.initializer, *graph.value_info]
-    for part in parts:
-        del part.metadata_props[:]
-    proto.metadata_props.add(key=METADATA_KEY, value=info.model_dump_json())
-    return proto.SerializeToString()
+    names = {name: name for name in ("", *INPUT_AXES, OUTPUT_NAME)}
+
+    def short(name: str) -> str:
+        return names.setdefault(name, f"v{len(names)}")
+
+    for tensor in graph.initializer:
+        tensor.name = short(tensor.name)
+        del tensor.metadata_props[:]
+    for node in graph.node:
+        node.input[:], node.output[:] = map(short, list(node.input)), map(short, list(node.output))
+        node.name = node.doc_string = ""
+        del node.metadata_props[:]
+    del graph.value_info[:], graph.input[:], graph.output[:], proto.opset_import[:]
+    proto.opset_import.add(version=OPSET)
+    for name, axes in (INPUT_AXES | {OUTPUT_NAME: OUTPUT_AXES}).items():
+        kind = onnx.TensorProto.INT64 if name == "ky" else onnx.TensorProto.FLOAT
+        (graph.output if name == OUTPUT_NAME else graph.input).append(
+            onnx.helper.make_tensor_value_info(name, kind, axes)
+        )
+
+
+def subgraphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    """``graph`` and the bodies of its loops."""
+    bodies = [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
+    return [graph, *(inner for body in bodies for inner in subgraphs(body))]
+
+
+def operators_of(graph: onnx.GraphProto) -> set[str]:
+    return {node.op_type for part in subgraphs(graph) for node in part.node}

@@ -1,57 +1,81 @@
 """Check that an exported model computes what its PyTorch model does."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import nn
 
-from flowinfer.runtime.engine import OnnxModel
-from flowinfer.runtime.fourier import TINY
-from flowinfer.runtime.preparation import prepare, static_images
+from flowinfer.runtime.contract import ModelInfo
+from flowinfer.runtime.engines.base import Engine
+from flowinfer.runtime.preparation import Inputs, as_batch, prepare, select_encodings, static_images
 from flowinfer.train.simulation.patterns import sampling_mask
 from flowinfer.train.simulation.protocol import Pattern
 from flowinfer.train.simulation.random_scan import simulate_slab
 
+VENC_CM_S = 150.0
 TOLERANCE = 1e-4
+VELOCITY_TOLERANCE_CM_S = 0.005 * VENC_CM_S
 CASES = {
-    "odd": ((4, 9, 1, 15, 31), 7, 8),
-    "even": ((4, 8, 1, 12, 24), 10, 6),
+    "odd": ((4, 9, 3, 15, 21), 7, 8),
+    "even": ((4, 8, 2, 12, 24), 10, 6),
     "smaller": ((2, 3, 1, 4, 6), 2, 2),
-    "larger": ((4, 20, 1, 36, 80), 12, 30),
-    "2D": ((2, 10, 24, 1, 33), 6, 4),
+    "larger": ((2, 12, 1, 20, 48), 12, 20),
+    "2D": ((2, 10, 14, 1, 33), 6, 4),
     "one frame, encoding and coil": ((1, 1, 1, 8, 9), 1, 2),
 }
 """(V, T, X, Z, Y), coils and R."""
+SELF_CHECK_CASE = ((2, 4, 2, 6, 9), 3, 3)
 
 
-def parity_inputs() -> Iterator[tuple[str, dict[str, np.ndarray]]]:
+@dataclass(frozen=True)
+class Difference:
+    relative: float
+    """Of the images, in the l2 norm."""
+    velocity_cm_s: float
+    """The largest in any voxel with signal, at a VENC of ``VENC_CM_S``."""
+
+    def is_accepted(self, is_half: bool) -> bool:
+        """False for NaN."""
+        return self.velocity_cm_s < VELOCITY_TOLERANCE_CM_S and self.relative <= (1e-2 if is_half else TOLERANCE)
+
+    def __str__(self) -> str:
+        return f"{self.relative:.1e} relative, {self.velocity_cm_s:.1e} cm/s"
+
+
+def case_inputs(case: tuple[tuple[int, ...], int, int], info: ModelInfo) -> Inputs:
+    (encodings, frames, readout, partitions, lines), coils, rate = case
     rng = np.random.default_rng(0)
-    for name, ((encodings, frames, readout, partitions, lines), coils, rate) in CASES.items():
-        mask = sampling_mask(Pattern.KT_GAUSSIAN_PER_ENCODING, (encodings, frames, partitions, lines), rate, rng)
-        slab = simulate_slab(mask, readout, coils, 20, rng)
-        inputs = prepare(
-            slab.samples, slab.maps, slab.sampling, static_images(slab.samples, slab.maps, slab.sampling)
-        ).inputs
-        yield name, inputs
+    mask = sampling_mask(Pattern.KT_GAUSSIAN_PER_ENCODING, (encodings, frames, partitions, lines), rate, rng)
+    slab = simulate_slab(mask, readout if info.readout_halo or partitions == 1 else 1, coils, 20, rng)
+    static = static_images(slab.samples, slab.maps, slab.sampling)
+    return prepare(slab.samples, slab.maps, slab.sampling, static, info.scaling).inputs(slab.samples, slab.sampling)
+
+
+def parity_inputs(info: ModelInfo) -> Iterator[tuple[str, Inputs]]:
+    for name, case in CASES.items():
+        yield name, (inputs := case_inputs(case, info))
         if name == "even":
-            zero = {key: values if key == "ky" else np.zeros_like(values) for key, values in inputs.items()}
+            zero = inputs | {key: 0 * inputs[key] for key in ("samples", "weights", "maps", "start")}
             yield "all zero", zero
             yield (
                 "batch",
-                {
-                    key: values if key == "ky" else np.concatenate([values, zero[key], values[:, ::-1]])
-                    for key, values in inputs.items()
-                },
+                as_batch([select_encodings(inputs, order) | {"ky": inputs["ky"][:2]} for order in ([0, 1], [1, 0])]),
             )
 
 
-def parity_errors(model: nn.Module, exported: OnnxModel) -> dict[str, float]:
-    """The relative l2 difference between the two in each case; NaN if either is not finite."""
-    errors = {}
-    for name, inputs in parity_inputs():
-        with torch.no_grad():
-            pairs = model(**{key: torch.from_numpy(values) for key, values in inputs.items()})
-        expected = torch.view_as_complex(pairs.contiguous()).numpy()
-        errors[name] = float(np.linalg.norm(exported.run(inputs) - expected) / np.linalg.norm(expected).clip(TINY))
-    return errors
+def differences(exported: Engine, original: Engine, info: ModelInfo) -> dict[str, Difference]:
+    return {name: _difference(exported.run(inputs), original.run(inputs)) for name, inputs in parity_inputs(info)}
+
+
+def _difference(images: np.ndarray, expected: np.ndarray) -> Difference:
+    """Both are ``(B, V, T, X, Z, Y)``."""
+    if images.shape != expected.shape:
+        return Difference(np.inf, np.inf)
+    # Inputs have a scale of about 1, so an output far below that is empty, and its rounding does not count.
+    relative = float(np.linalg.norm(images - expected) / max(np.linalg.norm(expected), 1e-3 * expected.size**0.5))
+    magnitude = np.abs(expected).min(1)
+    with np.errstate(all="ignore"):
+        turn = images.astype(np.complex128) * expected.conj()
+        turned_rad = np.abs(np.angle(turn[:, 1:] * turn[:, :1].conj())).max(1, initial=0)
+    has_signal = magnitude > max(0.25 * np.percentile(magnitude, 95), 1e-3)
+    return Difference(relative, float(turned_rad[has_signal].max(initial=0)) * VENC_CM_S / np.pi)

@@ -1,46 +1,46 @@
 """Chains in Gadgetron-style XML."""
 
-import inspect
-from collections.abc import Sequence
-from dataclasses import fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from pydantic import TypeAdapter, ValidationError
-
 from flowinfer.runtime.chain import STANDARD_STEPS, Chain, Link
 from flowinfer.runtime.errors import FlowError, explained, quoted, unknown_name
 from flowinfer.runtime.header import parse_xml
-from flowinfer.runtime.settings import Settings
+from flowinfer.runtime.keywords import checked_keywords
+from flowinfer.runtime.settings import SETTING_NAMES, Settings
 from flowinfer.runtime.steps.base import Step
+from flowinfer.runtime.steps.results import WriteFiles
 
 SHIPPED_CHAINS = Path(__file__).parent / "chains"
 DEFAULT_CHAIN = "flow"
 ENTRY_POINT_GROUP = "flowinfer.gadgets"
 
 
-def installed_chains(files: Sequence[Path] = ()) -> dict[str, Chain]:
-    """The shipped chains and those in ``files``, by their stems. The first of ``files`` is also the default."""
+def installed_chains(files: Sequence[Path] = (), saved: Mapping[str, Any] | None = None) -> dict[str, Chain]:
+    """The shipped chains and those in ``files``, by their stems. The first of ``files`` is also the default.
+
+    ``saved`` settings hold wherever a chain's file states none.
+    """
     if len({path.stem for path in files}) < len(files) or DEFAULT_CHAIN in [path.stem for path in files[1:]]:
         raise FlowError(f"chain files need different names, and only the first may be named '{DEFAULT_CHAIN}'")
-    chains = {path.stem: load_chain(path) for path in (*sorted(SHIPPED_CHAINS.glob("*.xml")), *files)}
+    chains = {path.stem: load_chain(path, saved) for path in (*sorted(SHIPPED_CHAINS.glob("*.xml")), *files)}
     return chains | {DEFAULT_CHAIN: chains[files[0].stem]} if files else chains
 
 
-def load_chain(path: str | Path) -> Chain:
+def load_chain(path: str | Path, saved: Mapping[str, Any] | None = None) -> Chain:
     """Read and check a chain file. Files that it names are relative to it."""
     path = Path(path)
     with explained(f"cannot read the chain {path}", OSError):
         text = path.read_bytes()
     try:
-        chain = _chain(parse_configuration(text, "the chain"))
+        chain = _chain(parse_configuration(text, "the chain"), Settings().updated(saved or {}).relative_to(Path.cwd()))
     except FlowError as error:
         raise FlowError(f"{path}: {error}") from error
-    settings = chain.settings
-    files = {"coil_maps": settings.coil_maps, "model": settings.model if settings.names_model_file else None}
-    return replace(chain, settings=settings.updated({name: path.parent / file for name, file in files.items() if file}))
+    return replace(chain, settings=chain.settings.relative_to(path.absolute().parent))
 
 
 def parse_configuration(text: bytes, what: str) -> Element:
@@ -70,12 +70,14 @@ def _require_children(element: Element, *valid: str) -> None:
             raise unknown_name(f"element in <{element.tag}>", child.tag, valid)
 
 
-def _chain(root: Element) -> Chain:
+def _chain(root: Element, settings: Settings) -> Chain:
     _require_children(root, "version", "readers", "writers", "stream", "property")
     if (version := root.findtext("version", "2").strip()) != "2":
         raise FlowError(f"the chain has version {quoted(version)}; this flowinfer reads version 2")
-    if len(streams := root.findall("stream")) != 1:
-        raise FlowError("a chain needs one <stream> of <gadget> elements")
+    if not (streams := root.findall("stream")):
+        return Chain(settings=settings.updated(properties_of(root)))
+    if len(streams) > 1:
+        raise FlowError("a chain has one <stream> of <gadget> elements, or none for the standard gadgets")
     _require_children(streams[0], "gadget")
     links, shared = [], properties_of(root)
     for gadget in streams[0]:
@@ -87,11 +89,11 @@ def _chain(root: Element) -> Chain:
                 raise FlowError(f"the property '{name}' is set twice")
             shared[name] = properties.pop(name)
         links.append(Link(step, _own_properties(step, properties)))
-    return Chain(tuple(links), Settings().updated(shared))
+    return Chain(tuple(links), settings.updated(shared))
 
 
 def _find_gadget(name: str) -> type[Step]:
-    standard = {step.__name__: step for step in STANDARD_STEPS}
+    standard = {step.__name__: step for step in (*STANDARD_STEPS, WriteFiles)}
     if name in standard:
         return standard[name]
     added = entry_points(group=ENTRY_POINT_GROUP)
@@ -106,21 +108,7 @@ def _find_gadget(name: str) -> type[Step]:
 
 def _own_properties(step: type[Step], properties: dict[str, str]) -> dict[str, Any]:
     """Convert them to the types of the keyword-only arguments of ``step``."""
-    signature = inspect.signature(step.__init__, eval_str=True)
-    arguments = {name: entry for name, entry in signature.parameters.items() if entry.kind is entry.KEYWORD_ONLY}
-    converted = {}
-    for name, text in properties.items():
-        if name not in arguments:
-            if name in [entry.name for entry in fields(Settings)]:
-                owner = next(other.__name__ for other in STANDARD_STEPS if name in other.settings)
-                raise FlowError(f"the property '{name}' belongs to {owner}, not to {step.__name__}")
-            raise unknown_name(f"property of {step.__name__}", name, [*arguments, *step.settings])
-        annotation = arguments[name].annotation
-        try:
-            converted[name] = TypeAdapter(str if annotation is signature.empty else annotation).validate_python(text)
-        except ValidationError as error:
-            raise FlowError(f"the property '{name}' of {step.__name__}: {error.errors()[0]['msg']}") from None
-    for name, entry in arguments.items():
-        if entry.default is entry.empty and name not in converted:
-            raise FlowError(f"{step.__name__} needs the property '{name}'")
-    return converted
+    for name in properties.keys() & SETTING_NAMES:
+        owner = next(other.__name__ for other in STANDARD_STEPS if name in other.settings)
+        raise FlowError(f"the property '{name}' belongs to {owner}, not to {step.__name__}")
+    return checked_keywords(step.__init__, properties, f"property of {step.__name__}", step.settings)

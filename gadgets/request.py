@@ -1,14 +1,14 @@
 """What a peer asks for. It can pick among installed chains and models, and set values; nothing more."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from flowinfer.gadgets.chain_file import DEFAULT_CHAIN, parse_configuration, properties_of
 from flowinfer.runtime.chain import Chain
 from flowinfer.runtime.errors import FlowError, unknown_name
 from flowinfer.runtime.mrd_messages import Kind, Message
-from flowinfer.runtime.settings import Settings
+from flowinfer.runtime.settings import SETTING_NAMES
 
 STOCK_CLIENT_DEFAULTS = ("", "default", "invertcontrast")
 """What the stock clients ask for when their user names no chain."""
@@ -39,9 +39,8 @@ class Request:
         if (role := self.properties.pop("role", STAGE_ROLE)) != STAGE_ROLE:
             raise unknown_name("role", role, [STAGE_ROLE])
         self.chain_name = self.properties.pop("chain", self.chain_name)
-        valid = [entry.name for entry in fields(Settings)]
-        for name in self.properties.keys() - valid:
-            raise unknown_name("property", name, [*valid, "chain", "role"])
+        for name in self.properties.keys() - SETTING_NAMES:
+            raise unknown_name("property", name, [*SETTING_NAMES, "chain", "role"])
 
     def choose(self, chains: Mapping[str, Chain], *parameter_sets: Mapping[str, Any]) -> Chain:
         """The chain to run. A name in the scan's parameters replaces the configuration's."""

@@ -11,6 +11,7 @@ import click
 from flowinfer.gadgets.limits import DEFAULT_HOST, DEFAULT_PORT
 from flowinfer.runtime.atomic import atomic_path, check_writable
 from flowinfer.runtime.command_line import Command, setting_options
+from flowinfer.runtime.settings import FILE_SETTINGS
 
 
 @click.command(cls=Command)
@@ -21,7 +22,7 @@ from flowinfer.runtime.command_line import Command, setting_options
 @click.option("--host", default=DEFAULT_HOST, show_default=True)
 @click.option("--port", default=DEFAULT_PORT, type=click.IntRange(1, 65535), show_default=True)
 @click.option("--chain", "chain_name", metavar="NAME", default="flow", show_default=True, help="A chain of the server.")
-@setting_options(without="coil_maps")
+@setting_options(without=FILE_SETTINGS)
 @click.option("--overwrite", is_flag=True, help="Replace an existing file.")
 def main(source: str, output: Path, host: str, port: int, chain_name: str, overwrite: bool, **settings: Any) -> None:
     """Replay a scan against an MRD server. INPUT is an ISMRMRD file, or - for standard input."""

@@ -26,6 +26,7 @@ from flowinfer.runtime.command_line import POSITIVE, Command
     type=Path,
     help="Install a chain; the first is the default.",
 )
+@click.option("--settings", "settings_file", metavar="FILE.toml", type=Path, help="A settings file, as for flow-infer.")
 @click.option(
     "--state-dir",
     metavar="DIR",
@@ -43,7 +44,15 @@ from flowinfer.runtime.command_line import POSITIVE, Command
     "--check", is_flag=True, help="Ask the server at this host and port for its health, and exit 0 if it is well."
 )
 @click.version_option(package_name="flowinfer")
-def main(host: str, port: int, chain_files: tuple[Path, ...], state_dir: Path, check: bool, **limits: Any) -> None:
+def main(
+    host: str,
+    port: int,
+    chain_files: tuple[Path, ...],
+    settings_file: Path | None,
+    state_dir: Path,
+    check: bool,
+    **limits: Any,
+) -> None:
     """Reconstruct scans that a scanner, a client or a Gadgetron sends over MRD v1."""
     if check:
         from flowinfer.gadgets.client import ask_health
@@ -57,7 +66,7 @@ def main(host: str, port: int, chain_files: tuple[Path, ...], state_dir: Path, c
     logging.basicConfig(format="%(asctime)s %(message)s")
     log = logging.getLogger("flowinfer")
     log.setLevel(logging.INFO)
-    service = Service(state_dir, chain_files, Limits(**limits))
+    service = Service(state_dir, chain_files, Limits(**limits), settings_file)
     for chain in service.chains.values():
         chain.warm()
     # An empty host, as an unset variable gives, would mean every interface.

@@ -11,14 +11,21 @@ from flowinfer.gadgets.limits import Limits
 from flowinfer.gadgets.memory_gate import MemoryGate
 from flowinfer.gadgets.noise_store import NoiseStore
 from flowinfer.gadgets.spool import Spool
+from flowinfer.runtime.settings_file import read_settings_file
 
 NEARLY_FULL = 0.9
 
 
 class Service:
-    def __init__(self, state_folder: Path, chain_files: Sequence[Path] = (), limits: Limits | None = None) -> None:
+    def __init__(
+        self,
+        state_folder: Path,
+        chain_files: Sequence[Path] = (),
+        limits: Limits | None = None,
+        settings_file: Path | None = None,
+    ) -> None:
         self.limits = limits or Limits()
-        self.chains = installed_chains(chain_files)
+        self.chains = installed_chains(chain_files, read_settings_file(settings_file)[0] if settings_file else {})
         self.spool = Spool(state_folder / "scans", self.limits.keep_gb * 1e9)
         self.noise = NoiseStore(state_folder / "noise")
         self.memory = MemoryGate(psutil.virtual_memory().total / 4)

@@ -15,10 +15,10 @@ from flowinfer.gadgets.request import Request
 from flowinfer.gadgets.service import Service
 from flowinfer.runtime.errors import FlowError, first_line, redacted
 from flowinfer.runtime.header import Header
-from flowinfer.runtime.mrd_images import image_messages
 from flowinfer.runtime.mrd_messages import CLOSE, Kind, Message, StreamError, read_messages
 from flowinfer.runtime.mrd_stream import scan_from_messages
 from flowinfer.runtime.result import Result
+from flowinfer.runtime.writers.mrd import image_messages
 
 log = logging.getLogger("flowinfer")
 
@@ -69,19 +69,19 @@ class Session:
         """The outcome, for the log."""
         inbox = self._inbox
         try:
-            result = self._reconstruct()
+            results = self._reconstruct()
             self._store_noise()
-            self._deliver(result)
+            self._deliver(results)
         except Exception as error:
             reason, is_readable = _reason(error), not isinstance(error, StreamError)
         else:
-            about = result.attributes
+            about = results[-1].attributes
             outcome = (
-                f"done, chain {self._request.chain_name}, {result.images.shape}, R {about['rate']:.1f}, "
+                f"done, chain {self._request.chain_name}, {len(results)} x {results[-1].images.shape}, R {about['rate']:.1f}, "
                 f"{about['model']}, residual {about['data_residual']:.3f}, {len(about['warnings'])} warning(s), "
                 f"last image {time.perf_counter() - self._received:.2f} s after the last readout"
             )
-            del result
+            del results
             self._service.memory.release(self.name)
             if not self._close():
                 return f"{outcome}, but the peer may not have read the images; {inbox.recording.keep()}"
@@ -90,21 +90,22 @@ class Session:
         # Out here the exception is gone, and with it the samples that its frames held.
         return self._fail(reason, is_readable)
 
-    def _reconstruct(self) -> Result:
+    def _reconstruct(self) -> list[Result]:
         scan = scan_from_messages(self._inbox.messages)
         self._request.read(self._inbox.configuration)
         header = self._inbox.header or Header(scan.header_xml)
         return self._request.choose(self._service.chains, header.user_parameters, scan.parameters).run(scan)
 
-    def _deliver(self, result: Result) -> None:
+    def _deliver(self, results: list[Result]) -> None:
         # Text is fatal to a Gadgetron, which any sender of configuration text may be. Image comments say the same.
         configuration = self._inbox.configuration
         if configuration is None or configuration.kind is Kind.CONFIG_FILE:
             for level, kind in (("INFO", "notes"), ("WARNING", "warnings")):
-                for line in result.attributes[kind]:
+                for line in results[-1].attributes[kind]:
                     self._send(Message.of_text(Kind.TEXT, f"{level} {line}"))
-        for message in image_messages(result):
-            self._send(message)
+        for number, result in enumerate(results):
+            for message in image_messages(result, number):
+                self._send(message)
 
     def _fail(self, reason: str, is_readable: bool) -> str | None:
         """Take in the rest of the scan before answering: a scanner that is told to close may stop sending it."""

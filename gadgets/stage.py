@@ -11,6 +11,7 @@ from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.mrd_messages import Kind, Message
 
 CHAINS_VARIABLE = "FLOWINFER_CHAINS"
+SETTINGS_VARIABLE = "FLOWINFER_SETTINGS"
 
 
 def run(connection: Any) -> None:
@@ -21,8 +22,11 @@ def run(connection: Any) -> None:
     """
     peer = connection.socket.socket
     chain_files = [Path(name) for name in os.environ.get(CHAINS_VARIABLE, "").split(os.pathsep) if name]
+    settings_file = Path(name) if (name := os.environ.get(SETTINGS_VARIABLE)) else None
     try:
-        service = Service(Path(os.environ.get(STATE_VARIABLE) or default_state_folder()), chain_files)
+        service = Service(
+            Path(os.environ.get(STATE_VARIABLE) or default_state_folder()), chain_files, None, settings_file
+        )
     except FlowError as error:
         peer.sendall(bytes(Message.of_text(Kind.ERROR, str(error))))
         return

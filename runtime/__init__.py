@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from flowinfer.runtime.arrays import KSpace as KSpace
     from flowinfer.runtime.chain import reconstruct as reconstruct
+    from flowinfer.runtime.chain import reconstruct_all as reconstruct_all
     from flowinfer.runtime.errors import FlowError as FlowError
+    from flowinfer.runtime.flow_curve import flow_through_mask as flow_through_mask
+    from flowinfer.runtime.flow_curve import flow_through_plane as flow_through_plane
     from flowinfer.runtime.geometry import Geometry as Geometry
     from flowinfer.runtime.outputs import write_outputs as write_outputs
     from flowinfer.runtime.result import Result as Result
@@ -17,8 +20,11 @@ _MODULES = {
     "Geometry": "geometry",
     "KSpace": "arrays",
     "Result": "result",
+    "flow_through_mask": "flow_curve",
+    "flow_through_plane": "flow_curve",
     "read_result": "result",
     "reconstruct": "chain",
+    "reconstruct_all": "chain",
     "write_outputs": "outputs",
 }
 __all__ = list(_MODULES)

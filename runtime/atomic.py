@@ -18,11 +18,16 @@ def atomic_path(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial
-            with partial.open("r+b") as file:
-                os.fsync(file.fileno())
+            flush(partial)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    """Wait until the file is on the disk."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def check_writable(paths: Iterable[Path], *, overwrite: bool) -> None:

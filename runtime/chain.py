@@ -4,31 +4,43 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.header import Header
 from flowinfer.runtime.readouts import RawScan, Readouts
 from flowinfer.runtime.result import Result
-from flowinfer.runtime.settings import Settings, misspelt_settings
+from flowinfer.runtime.settings import Settings, misspelt_settings, setting_name
+from flowinfer.runtime.settings_file import read_settings_file
 from flowinfer.runtime.sources import Source, open_scan
 from flowinfer.runtime.steps.accumulate import Accumulate
-from flowinfer.runtime.steps.base import Context, Progress, Step
-from flowinfer.runtime.steps.coils import CompressCoils, WhitenNoise
-from flowinfer.runtime.steps.images import DecodeVelocity, ResampleImages
+from flowinfer.runtime.steps.base import Context, Progress, Scan, Step
+from flowinfer.runtime.steps.coils import CalibrateFromReference, CompressCoils, WhitenNoise
+from flowinfer.runtime.steps.images import ResampleImages
+from flowinfer.runtime.steps.phases import CorrectBackground, CorrectMaxwell, SubtractPhases, UnwrapPhase
 from flowinfer.runtime.steps.readouts import CollectNoise, SelectImageReadouts, TransformReadouts
 from flowinfer.runtime.steps.reconstruct import Reconstruct
+from flowinfer.runtime.steps.results import CheckVelocity, DecodeVelocity, StackSlices
 
 STANDARD_STEPS: tuple[type[Step], ...] = (
     CollectNoise,
     SelectImageReadouts,
     TransformReadouts,
     Accumulate,
+    CalibrateFromReference,
     WhitenNoise,
     CompressCoils,
     Reconstruct,
     ResampleImages,
+    SubtractPhases,
+    CorrectMaxwell,
+    CorrectBackground,
+    UnwrapPhase,
     DecodeVelocity,
+    CheckVelocity,
+    StackSlices,
 )
 
 
@@ -60,29 +72,42 @@ class Chain:
         for link in self.links:
             link.step.warm(self.settings)
 
-    def run(
-        self, scan: RawScan, overrides: Mapping[str, Any] | None = None, progress: Progress | None = None
-    ) -> Result:
+    def with_settings(self, values: Mapping[str, Any]) -> "Chain":
+        return replace(self, settings=self.settings.updated(values))
+
+    def context(self, scan: RawScan, overrides: Mapping[str, Any], progress: Progress | None = None) -> Context:
         """Settings come from the chain, then the header, then the scan's parameters, then ``overrides``."""
         header = Header(scan.header_xml)
-        overrides = {name: value for name, value in (overrides or {}).items() if value is not None}
+        overrides = {name: value for name, value in overrides.items() if value is not None}
         settings = self.settings
         for parameters in (header.user_parameters, scan.parameters):
             settings = settings.updated_by_scanner(
-                {name: parameters[name] for name in parameters if name.lower() not in overrides}
+                {name: parameters[name] for name in parameters if setting_name(name) not in overrides}
             )
-        context = Context(header, settings.updated(overrides), progress, warnings=misspelt_settings(scan.parameters))
+        warnings = misspelt_settings(scan.parameters)
+        return Context(header, settings.updated(overrides), progress, scan.case, warnings=warnings)
 
-        clock = _Clock()
+    def scans(self, scan: RawScan, context: Context) -> Iterable[Scan]:
+        """Each series as the solver would get it."""
+        items: Iterable[Any] = scan.blocks
+        for link in takewhile(lambda link: link.step.gives in (Readouts, Scan), self.links):
+            items = _through(link.step(context, **link.properties), items)
+        return items
+
+    def run(
+        self, scan: RawScan, overrides: Mapping[str, Any] | None = None, progress: Progress | None = None
+    ) -> list[Result]:
+        """One result, unless the scan has repetitions or slices that form no stack."""
+        context, clock = self.context(scan, overrides or {}, progress), _Clock()
         items = clock.timed(scan.blocks, "read")
         for link in self.links:
             items = clock.timed(_through(link.step(context, **link.properties), items), link.step.activity)
-        results = list(items)
-        if len(results) != 1:
-            raise FlowError(f"the chain gave {len(results)} results for one scan; check its gadgets")
-        return replace(
-            results[0], timings_s={link.step.activity: clock.seconds[link.step.activity] for link in self.links}
-        )
+        if not (results := list(items)):
+            raise FlowError("the chain gave no result; check its gadgets")
+        for lines in (context.notes, context.warnings):  # Each series may have said the same.
+            lines[:] = dict.fromkeys(lines)
+        timings_s = {link.step.activity: clock.seconds[link.step.activity] for link in self.links}
+        return [replace(result, timings_s=timings_s) for result in results]
 
 
 def _through(step: Step, items: Iterable[Any]) -> Iterator[Any]:
@@ -115,23 +140,50 @@ class _Clock:
             yield item
 
 
-def reconstruct(
-    source: Source, *, chain: Chain | None = None, progress: Progress | None = None, **settings: Any
-) -> Result:
-    """Reconstruct one scan.
+def reconstruct_all(
+    source: Source,
+    *,
+    chain: Chain | None = None,
+    settings: str | Path | None = None,
+    measurement: int | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> list[Result]:
+    """Reconstruct one scan: one result for each repetition, and for each slice that is not part of a stack.
 
     Parameters
     ----------
     source
-        The path of an ISMRMRD file (HDF5 or stream), a binary stream of one, a ``KSpace``, or a complex array
-        ``(V, T, C, Z, Y, X)``.
+        The path of an ISMRMRD file (HDF5 or stream) or of a challenge case, a binary stream, a ``KSpace``, or a
+        complex array ``(V, T, C, Z, Y, X)``.
     settings
-        The options of ``flow-infer``, such as ``venc=150, directions="read,phase,slice"``.
+        A settings file.
+    options
+        Those of ``flow-infer``, such as ``venc=150, directions="read,phase,slice"``.
 
     Raises
     ------
     FlowError
         If the input cannot be used, or the reconstruction does not explain it.
     """
-    with open_scan(source) as scan:
-        return (chain or Chain()).run(scan, settings, progress)
+    chain = (chain or Chain()).with_settings(read_settings_file(settings)[0] if settings else {})
+    with open_scan(source, measurement) as scan:
+        return chain.run(scan, options, progress)
+
+
+def reconstruct(source: Source, **keywords: Any) -> Result:
+    """Like ``reconstruct_all``, for the usual scan that gives one result."""
+    first, *others = reconstruct_all(source, **keywords)
+    if others:
+        raise FlowError(f"the scan gives {1 + len(others)} results ({first.series_name}, ...); call reconstruct_all")
+    return first
+
+
+def read_scans(source: Source, **options: Any) -> Iterator[Scan]:
+    """A scan's series, read but not solved, for training and scoring. The velocity encoding need not be stated."""
+    with open_scan(source) as raw:
+        chain = Chain()
+        context = chain.context(raw, options)
+        if not (context.settings.directions or "VelocityDirections" in context.header.user_parameters):
+            context.settings = context.settings.updated({"directions": "none"})
+        yield from chain.scans(raw, context)

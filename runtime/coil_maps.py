@@ -6,6 +6,7 @@ need not wrap round, which matters in slabs that the body fills from edge to edg
 """
 
 import numpy as np
+import scipy.fft
 import scipy.linalg
 
 from flowinfer.runtime.fourier import TINY, resize_centred, to_image, to_kspace, unit_phase
@@ -20,11 +21,19 @@ ROUGHNESS_PENALTY = 1e-5
 IMAGE_DAMPING = 1e-3
 
 
+def has_calibration(sampling: Sampling) -> bool:
+    """False if all samples lie on one coarser lattice, so that image and folded image cannot be told apart."""
+    spread = np.abs(scipy.fft.fft2(sampling.mask.any((0, 1)).astype(np.float64))).ravel()
+    return not (spread[1:] > (1 - 1e-9) * spread[0]).any()
+
+
 def estimate_maps(samples: np.ndarray, sampling: Sampling) -> np.ndarray:
     """Maps ``(X, C, Z, Y)`` with a root sum of squares of 1, from ``samples (X, C, N)``.
 
-    The slab is one plane of a 3D scan (``X = 1``) or a whole 2D scan (``Z = 1``).
+    Each plane of a 3D scan is fitted on its own, and a 2D scan (``Z = 1``) as one plane.
     """
+    if len(samples) > 1 and sampling.shape[2] > 1:
+        return np.concatenate([estimate_maps(plane[None], sampling) for plane in samples])
     sums, counts = sampling.sum_over_frames(samples)
     kspace, counts = _pool_encodings(sums, counts)
     if len(samples) == 1:

@@ -14,6 +14,11 @@ class Geometry:
     centre_mm: np.ndarray = field(default_factory=lambda: np.zeros(3))
     """The position of voxel ``(X // 2, Y // 2, Z // 2)``, where the Fourier transform puts the centre."""
 
+    @property
+    def height_mm(self) -> float:
+        """The position along the slice direction."""
+        return float(self.centre_mm @ self.axes[2])
+
     def affine(self, shape: tuple[int, ...]) -> np.ndarray:
         """``(4, 4)`` from voxel index (x, y, z) to position, for images of ``shape (Z, Y, X)``."""
         affine = np.eye(4)

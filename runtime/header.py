@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 
 from flowinfer.runtime.errors import FlowError, explained, quoted
+from flowinfer.runtime.limits import MAX_MATRIX
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,18 @@ def _text(element: Element, path: str) -> str:
     return element.findtext(_anywhere(path), "").strip()
 
 
+def _number(text: str, what: str) -> float | None:
+    if not text:
+        return None
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not abs(value) < 1e12:
+        raise FlowError(f"the header's {what} is {quoted(text)}, which is not a usable number")
+    return value
+
+
 class Header:
     """Fields are read on demand, so a noise measurement needs no valid encoding section."""
 
@@ -53,19 +67,25 @@ class Header:
         """The text of the first element at ``path``, such as ``encoding/trajectory``; empty if there is none."""
         return _text(self._root, path)
 
-    def number(self, path: str) -> float | None:
-        if not (text := self.text(path)):
-            return None
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not abs(value) < 1e12:
-            raise FlowError(f"the header's {path} is {quoted(text)}, which is not a usable number")
-        return value
+    def texts(self, path: str) -> list[str]:
+        """Of every element at ``path``."""
+        return [(element.text or "").strip() for element in self._root.findall(_anywhere(path))]
 
-    def space(self, name: str) -> Space:
-        """``encodedSpace`` or ``reconSpace``."""
+    def number(self, path: str) -> float | None:
+        return _number(self.text(path), path)
+
+    def spaces(self) -> tuple[Space, Space]:
+        """encodedSpace and reconSpace."""
+        encoded, recon = self._space("encodedSpace"), self._space("reconSpace")
+        padded = tuple(round(fov / voxel) for fov, voxel in zip(encoded.fov_mm, recon.voxel_mm, strict=True))
+        for matrix in (encoded.matrix, recon.matrix, padded):
+            if any(size > limit for size, limit in zip(matrix, MAX_MATRIX, strict=True)):
+                raise FlowError(
+                    f"the header asks for a matrix of {matrix}; the limit is {MAX_MATRIX}, so check its sizes"
+                )
+        return encoded, recon
+
+    def _space(self, name: str) -> Space:
         matrix, fov_mm = (
             [self.number(f"encoding/{name}/{part}/{axis}") or 0 for axis in "xyz"]
             for part in ("matrixSize", "fieldOfView_mm")
@@ -79,10 +99,25 @@ class Header:
         value = self.number(f"encoding/encodingLimits/{counter}/{part}")
         return None if value is None else int(value)
 
-    @property
+    @cached_property
     def user_parameters(self) -> dict[str, str]:
         entries = self._root.findall(_anywhere("userParameters/*"))
         return {_text(entry, "name"): _text(entry, "value") for entry in entries}
+
+    def user_number(self, name: str) -> float:
+        """0 if the parameter is absent or empty."""
+        return _number(self.user_parameters.get(name, ""), name) or 0
+
+    @property
+    def is_siemens(self) -> bool:
+        return "siemens" in self.text("acquisitionSystemInformation/systemVendor").lower()
+
+    @property
+    def states_flow(self) -> bool:
+        """Whether it speaks of several encodings or of a VENC, as no adjustment scan does."""
+        is_adjustment = self.text("measurementInformation/protocolName").lower().startswith("adj")
+        has_venc = bool(self.user_parameters.get("VENC_0", "").strip("0."))
+        return not is_adjustment and (has_venc or any(self.limit(name, "maximum") for name in ("set", "contrast")))
 
     @property
     def measurement_id(self) -> str:

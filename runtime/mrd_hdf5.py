@@ -10,48 +10,49 @@ import numpy as np
 from ismrmrd.hdf5 import acquisition_dtype, acquisition_header_dtype
 
 from flowinfer.runtime.errors import FlowError, explained
-from flowinfer.runtime.readouts import BLOCK_READOUTS, RawScan, Readouts, blocks_of
+from flowinfer.runtime.readouts import BLOCK_BYTES, BLOCK_READOUTS, RawScan, Readouts, blocks_of
 
-DAMAGED = "the HDF5 file is cut short or damaged"
+DAMAGED = "the HDF5 file is cut short or damaged, so copy or convert it again"
 HDF5_ERRORS = (OSError, KeyError, ValueError, TypeError, RuntimeError, IndexError)
 
 
 @contextmanager
-def open_hdf5(source: Path | BinaryIO) -> Iterator[RawScan]:
+def open_hdf5(source: Path | BinaryIO) -> Iterator[list[RawScan]]:
+    """The file's measurements, in the order of their groups' names."""
     with explained(DAMAGED, *HDF5_ERRORS):
         file = h5py.File(source, "r", locking=False)
     with file:
         with explained(DAMAGED, *HDF5_ERRORS):
-            group = _measurement(file)
-            header_xml, rows = bytes(np.ravel(group["xml"][()])[0]), group["data"]
-        yield RawScan(header_xml, _blocks(rows))
+            groups = [file[name] for name in sorted(file, key=lambda name: (len(name), name)) if _is_raw(file[name])]
+            scans = [RawScan(bytes(np.ravel(group["xml"][()])[0]), _blocks(group["data"])) for group in groups]
+        if not scans:
+            raise FlowError(
+                "this HDF5 file holds no ISMRMRD raw data (a group with 'xml' and 'data'); convert the scanner's raw file"
+            )
+        yield scans
 
 
-def _measurement(file: h5py.File) -> h5py.Group:
-    groups = [
-        group
-        for group in file.values()
-        if isinstance(group, h5py.Group)
+def _is_raw(group: object) -> bool:
+    return (
+        isinstance(group, h5py.Group)
         and "xml" in group
         and isinstance(rows := group.get("data"), h5py.Dataset)
         and {"head", "data"} <= set(rows.dtype.names or ())
         and rows.dtype["head"].names == acquisition_header_dtype.names
-    ]
-    if not groups:
-        raise FlowError("this HDF5 file holds no ISMRMRD raw data (a group with 'xml' and 'data')")
-    if len(groups) > 1:
-        raise FlowError(f"this file holds {len(groups)} measurements; convert the flow scan into a file of its own")
-    return groups[0]
+    )
 
 
 def _blocks(rows: h5py.Dataset) -> Iterator[Readouts]:
-    for start in range(0, len(rows), 4 * BLOCK_READOUTS):
+    start, count = 0, BLOCK_READOUTS
+    while start < len(rows):
         with explained(DAMAGED, *HDF5_ERRORS):
-            block = rows[start : start + 4 * BLOCK_READOUTS]
+            block = rows[start : start + count]
             head = block["head"].astype(acquisition_header_dtype)
         if not head["version"].any() and not head["number_of_samples"].any():
             raise FlowError(f"{DAMAGED}: readouts from number {start} on were never written")
         yield from blocks_of(head, list(block["data"]))
+        start += count
+        count = int(np.clip(BLOCK_BYTES // 4 // max(1, block["data"][-1].nbytes), 1, 8 * BLOCK_READOUTS))
 
 
 def write_hdf5(scan: RawScan, path: Path) -> None:

@@ -90,7 +90,7 @@ def _read(stream: IO[bytes], size: int, limit: int = MAX_MESSAGE_BYTES) -> bytes
     if size > limit:
         raise StreamError(f"a message announces {size:,} bytes; the limit is {limit:,}")
     if len(data := stream.read(size)) < size:
-        raise StreamError("the MRD stream is cut short: it ends before its CLOSE message")
+        raise StreamError("the MRD stream is cut short: it ends before its CLOSE message; copy or send it again")
     return data
 
 

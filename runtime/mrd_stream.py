@@ -1,19 +1,19 @@
 """A scan as a sequence of MRD messages, in both directions."""
 
+import io
 import json
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 from ismrmrd.hdf5 import acquisition_header_dtype
 
 from flowinfer.runtime.errors import FlowError, explained
-from flowinfer.runtime.mrd_messages import Kind, Message
-from flowinfer.runtime.readouts import BLOCK_READOUTS, RawScan, Readouts, blocks_of
+from flowinfer.runtime.mrd_messages import Kind, Message, read_messages
+from flowinfer.runtime.readouts import BLOCK_BYTES, BLOCK_READOUTS, RawScan, Readouts, blocks_of
 
 HEAD_BYTES = acquisition_header_dtype.itemsize
-BLOCK_BYTES = 16 * 2**20
 
 
 def scan_from_messages(messages: Iterator[Message]) -> RawScan:
@@ -32,6 +32,20 @@ def scan_from_messages(messages: Iterator[Message]) -> RawScan:
     if header_xml is None:
         raise FlowError("the MRD stream has no header before its data")
     return RawScan(header_xml, _blocks(chain(first, messages)), parameters)
+
+
+def scans_in_stream(stream: io.BufferedReader) -> Iterator[RawScan]:
+    """A measurement starts at each header, whether or not a CLOSE ended the last. Taking one skips the rest of that."""
+
+    def numbered() -> Iterator[tuple[int, Message]]:
+        headers = 0
+        while stream.peek(1):
+            for message in read_messages(stream):
+                headers += message.kind is Kind.HEADER
+                yield max(headers, 1), message
+
+    for _, group in groupby(numbered(), lambda pair: pair[0]):
+        yield scan_from_messages(message for _, message in group)
 
 
 def parameters_in(text: bytes) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from ismrmrd.hdf5 import acquisition_header_dtype
 from flowinfer.runtime.errors import FlowError
 
 BLOCK_READOUTS = 256
+BLOCK_BYTES = 16 * 2**20
 TICK_MS = 2.5
 """The unit of ISMRMRD time stamps."""
 
@@ -51,11 +52,24 @@ class Readouts:
 
 
 @dataclass(frozen=True)
+class Case:
+    """What a case folder of the CMRx4DFlow challenge holds besides its k-space."""
+
+    label: str
+    """Such as ``ktGaussian30`` or ``full``."""
+    maps: np.ndarray | None
+    """``(C, Z, Y, X)``."""
+    roi: np.ndarray | None
+    """Boolean, ``(Z, Y, X)``."""
+
+
+@dataclass(frozen=True)
 class RawScan:
     header_xml: bytes
     blocks: Iterable[Readouts]
     parameters: Mapping[str, Any] = field(default_factory=dict)
     """From the JSON message that may follow the header in a stream."""
+    case: Case | None = None
 
 
 def blocks_of(head: np.ndarray, values: list[np.ndarray]) -> Iterator[Readouts]:
@@ -69,3 +83,8 @@ def blocks_of(head: np.ndarray, values: list[np.ndarray]) -> Iterator[Readouts]:
     for start, stop in pairwise(bounds):
         data = np.concatenate(values[start:stop], dtype=np.float32).view(np.complex64)
         yield Readouts(head[start:stop], data.reshape(stop - start, *sizes[start]))
+
+
+def joined_heads(heads: Iterable[np.ndarray]) -> np.ndarray:
+    """As raw bytes, which NumPy joins many times faster than records."""
+    return np.concatenate([head.view(f"V{head.itemsize}") for head in heads]).view(acquisition_header_dtype)

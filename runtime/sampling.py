@@ -38,6 +38,11 @@ class Sampling:
         """The true acceleration R: grid points per acquired point."""
         return math.prod(self.shape) / len(self.index)
 
+    @property
+    def frame_rates(self) -> np.ndarray:
+        """``(T,)``, the true R of each frame."""
+        return math.prod(self.shape) / self.shape[1] / np.bincount(self.coordinates[1], minlength=self.shape[1])
+
     def select(self, encodings: Sequence[int]) -> tuple["Sampling", np.ndarray]:
         """The sampling of some ascending ``encodings``, and the positions of their samples in this one."""
         return Sampling.from_mask(self.mask[list(encodings)]), np.flatnonzero(np.isin(self.coordinates[0], encodings))

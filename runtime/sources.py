@@ -10,17 +10,19 @@ from typing import BinaryIO, TypeAlias
 import numpy as np
 
 from flowinfer.runtime.arrays import KSpace
+from flowinfer.runtime.challenge import open_case
 from flowinfer.runtime.errors import FlowError, explained
+from flowinfer.runtime.inputs import case_label, find_scans
+from flowinfer.runtime.measurements import choose_measurement
 from flowinfer.runtime.mrd_hdf5 import open_hdf5
-from flowinfer.runtime.mrd_messages import read_messages
-from flowinfer.runtime.mrd_stream import scan_from_messages
+from flowinfer.runtime.mrd_stream import scans_in_stream
 from flowinfer.runtime.readouts import RawScan
 
 Source: TypeAlias = str | os.PathLike[str] | BinaryIO | np.ndarray | KSpace | RawScan
 
 
 @contextmanager
-def open_scan(source: Source) -> Iterator[RawScan]:
+def open_scan(source: Source, measurement: int | None = None) -> Iterator[RawScan]:
     if isinstance(source, np.ndarray):
         source = KSpace(source)
     if isinstance(source, KSpace):
@@ -29,21 +31,28 @@ def open_scan(source: Source) -> Iterator[RawScan]:
         yield source
         return
     with ExitStack() as stack:
+        place: Path | BinaryIO
         if isinstance(source, str | os.PathLike):
+            place, *others = find_scans(Path(source))
+            if others:
+                raise FlowError(f"the directory holds {1 + len(others)} scans; name one, such as {place.name}")
+            if case_label(place):
+                yield stack.enter_context(open_case(place))
+                return
             with explained("cannot read the file", OSError):
-                stream = stack.enter_context(Path(source).open("rb"))
+                stream = stack.enter_context(place.open("rb"))
         elif isinstance(source, io.BufferedReader):
-            stream = source
+            place = stream = source
         else:
-            stream = io.BufferedReader(source)  # type: ignore[arg-type]
+            place = stream = io.BufferedReader(source)  # type: ignore[arg-type]
             stack.callback(stream.detach)  # The caller's stream stays open.
         start = stream.peek(1)[:1]
         if not start:
             raise FlowError("the input is empty")
         # No MRD message id starts with the first byte of HDF5's signature.
         if start != b"\x89":
-            yield scan_from_messages(read_messages(stream))
+            yield choose_measurement(scans_in_stream(stream), measurement)
         elif stream.seekable():
-            yield stack.enter_context(open_hdf5(Path(source) if isinstance(source, str | os.PathLike) else stream))
+            yield choose_measurement(stack.enter_context(open_hdf5(place)), measurement)
         else:
             raise FlowError("HDF5 cannot be read from a pipe; give the file's path, or pipe an MRD stream")

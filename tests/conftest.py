@@ -7,10 +7,34 @@ from serving import serve
 from support import simulate
 
 from flowinfer.runtime import reconstruct
+from flowinfer.runtime.model import has_gpu
 from flowinfer.runtime.mrd_hdf5 import write_hdf5
+from flowinfer.train.simulation.protocol import Pattern
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("slow; add --slow")
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def full():
+    """Small, oblique, off centre and fully sampled."""
+    return simulate(matrix=(12, 20, 7), frames=3, pattern=Pattern.FULL, rate=1)[0]
+
+
+@pytest.fixture(scope="session")
+def clean(full):
+    return reconstruct(full)
 
 
 @pytest.fixture(scope="session")

@@ -5,12 +5,14 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import h5py
 import ismrmrd
 import numpy as np
+from click.testing import CliRunner
 from ismrmrd.serialization import ProtocolDeserializer
 from scipy.spatial.transform import Rotation
 
-from flowinfer.runtime import Geometry
+from flowinfer.runtime import Geometry, KSpace
 from flowinfer.runtime.mrd_messages import CLOSE
 from flowinfer.runtime.mrd_stream import messages_from_scan
 from flowinfer.runtime.readouts import Readouts
@@ -70,3 +72,58 @@ def assert_same_flow(result, expected, atol_cm_s=0.5):
     bright = expected.magnitude > 0.3 * np.median(expected.magnitude)
     np.testing.assert_allclose(result.velocity[:, bright], expected.velocity[:, bright], atol=atol_cm_s)
     np.testing.assert_allclose(result.affine, expected.affine, atol=1e-4)
+
+
+def run(main, *arguments):
+    """A command, in this process."""
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def assert_refused(finished, message):
+    assert finished.exit_code == 1
+    assert message in finished.stderr
+    assert finished.stderr.count("\n") == 1
+
+
+def with_parameters(scan, **values):
+    """With more user parameters in the header."""
+    entries = "".join(
+        f"<userParameterString><name>{name}</name><value>{value}</value></userParameterString>"
+        for name, value in values.items()
+    )
+    if b"<userParameters/>" in scan.header_xml:
+        return with_header(scan, "<userParameters/>", f"<userParameters>{entries}</userParameters>")
+    return with_header(scan, "</userParameters>", f"{entries}</userParameters>")
+
+
+def with_section(scan, xml):
+    return with_header(scan, "</ismrmrdHeader>", f"{xml}</ismrmrdHeader>")
+
+
+def from_images(images, geometry=None, frame_ms=50):
+    """A fully sampled scan of ``images (V, T, Z, Y, X)`` with one coil, made by NumPy's own FFT."""
+    axes = (3, 4, 5)
+    kspace = np.fft.fftshift(np.fft.fftn(np.fft.ifftshift(images[:, :, None], axes), axes=axes, norm="ortho"), axes)
+    mask = np.ones(images.shape[2:4], bool)
+    return KSpace(kspace.astype(np.complex64), mask, geometry or Geometry(), frame_ms).as_raw_scan()
+
+
+def write_case(folder, kspace, maps, roi, params, masks):
+    """A challenge case, as MATLAB v7.3 stores it. ``masks`` are ``(T, Z, Y)`` by rate; None stands for the full scan."""
+
+    def save(name, values):
+        if np.iscomplexobj(values):
+            values = values.astype(np.complex64).view([("real", "f4"), ("imag", "f4")])
+        with h5py.File(folder / f"{name}.mat", "w", userblock_size=512) as file:
+            file[name.rstrip("0123456789")] = values
+
+    folder.mkdir(parents=True)
+    for rate, mask in masks.items():
+        if mask is None:
+            save("kdata_full", kspace)
+        else:
+            save(f"usmask_ktGaussian{rate}", mask := mask[None, :, None, :, :, None].astype(np.float32))
+            save(f"kdata_ktGaussian{rate}", kspace * mask)
+    save("coilmap", maps)
+    save("segmask", roi.astype(np.uint8))
+    (folder / "params.csv").write_text(params)

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from flowinfer.gadgets.chain_file import SHIPPED_CHAINS, installed_chains, load_chain
-from flowinfer.runtime import FlowError, reconstruct
+from flowinfer.runtime import FlowError, read_result, reconstruct
 from flowinfer.runtime.chain import Chain
 
-FLOW = (SHIPPED_CHAINS / "flow.xml").read_text()
 MODEL = '<property name="model" value="default"/>'
+FLOW = (SHIPPED_CHAINS / "flow.xml").read_text().replace("Reconstruct</classname>", f"Reconstruct</classname>{MODEL}")
 COMPRESS = "<classname>CompressCoils</classname>"
 
 SITE_GADGET = """
@@ -60,6 +60,22 @@ def test_a_site_adds_a_gadget_through_an_entry_point(changed, scan, result, tmp_
     np.testing.assert_array_equal(reconstruct(scan, chain=chain).magnitude, 2 * result.magnitude)
 
 
+def test_a_chain_can_write_files(changed, scan, result, tmp_path):
+    properties = f'<property name="folder" value="{tmp_path}/out"/><property name="format" value="h5"/>'
+    reconstruct(
+        scan, chain=load_chain(changed("</stream>", f"<gadget><name>WriteFiles</name>{properties}</gadget></stream>"))
+    )
+    (path,) = tmp_path.glob("out/*/flow.h5")
+    np.testing.assert_array_equal(read_result(path).velocity, result.velocity)
+    assert path.parent.stat().st_mode & 0o077 == 0
+
+
+def test_saved_settings_hold_where_a_chain_states_none():
+    chains = installed_chains(saved={"model": "llr", "venc": 80})
+    assert (chains["flow"].settings.model, chains["flow-cg-sense"].settings.model) == ("llr", "cg-sense")
+    assert chains["flow-cg-sense"].settings.venc == (80,)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -71,7 +87,8 @@ def test_a_site_adds_a_gadget_through_an_entry_point(changed, scan, result, tmp_
         (MODEL, '<property name="venc" value="150"/>', "belongs to Accumulate"),
         (COMPRESS, COMPRESS + '<property name="coils" value="0"/>', "greater than 0"),
         ("CompressCoils", "ResampleImages", "takes Images, but at its place gets Scan"),
-        ("DecodeVelocity", "ResampleImages", "must end with a Result"),
+        ("</stream>", "<gadget><name>WriteFiles</name></gadget></stream>", "'folder' is needed"),
+        (FLOW[FLOW.index("<gadget><classname>DecodeVelocity") : FLOW.index("</stream>")], "", "must end with a Result"),
         ("<version>2", "<version>3", "reads version 2"),
         ("</stream>", "", "not valid XML"),
     ],

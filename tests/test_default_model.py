@@ -3,16 +3,14 @@
 from dataclasses import replace
 
 import numpy as np
-import onnx
 import pytest
 from support import assert_same_flow, edited, simulate
 
 from flowinfer.runtime import FlowError, reconstruct
 from flowinfer.runtime.coil_maps import estimate_maps
-from flowinfer.runtime.engine import load_model
+from flowinfer.runtime.model import load_model
 from flowinfer.runtime.readouts import Readouts
-from flowinfer.runtime.settings import SHIPPED_MODELS, Settings
-from flowinfer.runtime.solvers import solve_slab
+from flowinfer.runtime.solvers import Learned
 from flowinfer.train.scores import score_velocity
 from flowinfer.train.simulation.patterns import sampling_mask
 from flowinfer.train.simulation.protocol import Pattern
@@ -20,6 +18,10 @@ from flowinfer.train.simulation.random_scan import extreme_slab, simulate_slab
 
 SLAB = {"matrix": (4, 56, 18), "frames": 14, "coils": 10}
 SLICE = {"matrix": (64, 56, 1), "frames": 14, "coils": 10, "encodings": 2}
+
+
+def solve(samples, sampling):
+    return Learned(sampling, *samples.shape[:2], load_model("default")).solve([(samples, None)])[0]
 
 
 def assert_accurate(result, truth, limit):
@@ -120,7 +122,7 @@ def test_maps_are_found_through_a_centre_with_holes():
 
 def test_an_empty_plane_stays_empty():
     slab = simulate_slab(np.random.default_rng(0).random((4, 5, 6, 9)) < 0.3, 1, 3, 0, np.random.default_rng(0))
-    images, fit = solve_slab(0 * slab.samples, None, slab.sampling, load_model(Settings()))
+    images, fit = solve(0 * slab.samples, slab.sampling)
     assert fit.is_sound
     assert not images.any()
 
@@ -128,20 +130,18 @@ def test_an_empty_plane_stays_empty():
 @pytest.mark.parametrize("seed", range(25))
 def test_extreme_inputs_stay_bounded(seed):
     slab = extreme_slab(np.random.default_rng(seed))
-    images, fit = solve_slab(slab.samples, None, slab.sampling, load_model(Settings()))
+    images, fit = solve(slab.samples, slab.sampling)
     assert fit.residual <= 1.5 * fit.data
     assert np.abs(images).max() <= 20 * np.abs(slab.samples).max()
 
 
 @pytest.mark.parametrize("factor", [-1.0, 3.0, 1e30, float("nan")])
-def test_the_residual_check_stops_a_faulty_model(factor, scan, tmp_path):
-    model = onnx.load(SHIPPED_MODELS / "default.onnx")
-    next(node for node in model.graph.node if "images" in node.output).output[0] = "sound"
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(factor), "fault"))
-    model.graph.node.append(onnx.helper.make_node("Mul", ["sound", "fault"], ["images"]))
-    onnx.save(model, tmp_path / "faulty.onnx")
+def test_the_residual_check_stops_a_faulty_model(factor, scan, monkeypatch):
+    engine = load_model("default").engine("cpu")
+    sound = engine.run
+    monkeypatch.setattr(engine, "run", lambda *arguments: sound(*arguments) * np.float32(factor))
     with pytest.raises(FlowError, match="does not explain the data"):
-        reconstruct(scan, model=tmp_path / "faulty.onnx")
+        reconstruct(scan, engine="cpu")
 
 
 @pytest.mark.parametrize(
@@ -160,4 +160,4 @@ def test_planes_of_air_pass_the_check_even_with_one_coil():
     rng = np.random.default_rng(0)
     for coils in (1, 2, 8):
         slab = simulate_slab(sampling_mask(Pattern.KT_GAUSSIAN, (4, 6, 12, 40), 20, rng), 1, coils, 0, rng)
-        assert solve_slab(slab.samples, None, slab.sampling, load_model(Settings()))[1].is_sound
+        assert solve(slab.samples, slab.sampling)[1].is_sound

@@ -25,5 +25,5 @@ def test_a_wheel_runs_the_main_job_without_torch(tmp_path):
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     subprocess.run([*install, "--target", tmp_path / "site", tmp_path / "source"], check=True)
     subprocess.run([sys.executable, "-c", MAIN_JOB, tmp_path / "site"], cwd=tmp_path, check=True)
-    assert (tmp_path / "out" / "flow.png").exists()
+    assert (tmp_path / "out" / "report.html").exists()
     assert (tmp_path / "site" / "flowinfer" / "train" / "weights" / "default.pt").exists()

@@ -2,117 +2,109 @@
 
 import io
 from dataclasses import replace
+from itertools import product
 
 import h5py
 import ismrmrd
 import numpy as np
 import pytest
-from support import as_stream, assert_same_flow, edited, simulate, with_header
+from hypothesis import given
+from hypothesis import strategies as st
+from ismrmrd.serialization import ProtocolSerializer
+from raw_forms import FORMS, STAGES, Y
+from support import as_stream, assert_same_flow, decode, edited, simulate, with_header
 
 from flowinfer.runtime import FlowError, reconstruct
-from flowinfer.runtime.fourier import resize_centred, to_image, to_kspace
+from flowinfer.runtime.mrd_hdf5 import write_hdf5
 from flowinfer.runtime.readouts import Readouts, flag_mask
 from flowinfer.train.simulation.coils import complex_noise
 from flowinfer.train.simulation.protocol import Pattern
 
-X, Y, Z = 12, 20, 7
 
-
-@pytest.fixture(scope="module")
-def full():
-    return simulate(matrix=(X, Y, Z), frames=3, pattern=Pattern.FULL, rate=1)[0]
-
-
-@pytest.fixture(scope="module")
-def clean(full):
-    return reconstruct(full)
-
-
-def with_encoded_space(scan, **sizes):
-    """The header with a larger encodedSpace at the same voxel size."""
-    header = ismrmrd.xsd.CreateFromDocument(scan.header_xml)
-    space = header.encoding[0].encodedSpace
-    for axis, size in sizes.items():
-        setattr(
-            space.fieldOfView_mm, axis, getattr(space.fieldOfView_mm, axis) * size / getattr(space.matrixSize, axis)
-        )
-        setattr(space.matrixSize, axis, size)
-    return replace(scan, header_xml=ismrmrd.xsd.ToXML(header).encode())
-
-
-def oversample(head, data):
-    head["center_sample"] = X
-    return head, to_kspace(resize_centred(to_image(data, (2,)), (2 * X,), (2,)), (2,))
-
-
-def shuffle(head, data):
-    order = np.random.default_rng(0).permutation(len(head))
-    return head[order], data[order]
-
-
-def repeat_with_opposite_errors(head, data):
-    error = complex_noise(data[:99].shape, np.random.default_rng(0))
-    return np.concatenate([head, head[:99]]), np.concatenate([data[:99] + error, data[99:], data[:99] - error])
-
-
-def add_discarded_samples(head, data):
-    head["discard_pre"], head["discard_post"], head["center_sample"] = 3, 1, X // 2 + 3
-    return head, np.pad(data, [(0, 0), (0, 0), (3, 1)], constant_values=1e3)
-
-
-def reverse_alternate_lines(head, data):
-    head["flags"][::2] |= flag_mask(ismrmrd.ACQ_IS_REVERSE)
-    head["center_sample"][::2] = X - 1 - X // 2
-    data[::2] = data[::2, :, ::-1].copy()
-
-
-def mirror(head, data):
-    for counter, size in (("kspace_encode_step_1", Y), ("kspace_encode_step_2", Z)):
-        head["idx"][counter] = (2 * (size // 2) - head["idx"][counter].astype(int)) % size
-    return head, np.roll(data[..., ::-1], 1, 2)
-
-
-def shift_line_numbers(head, data):
-    head["idx"]["kspace_encode_step_1"] += 5
-
-
-def with_other_readouts(scan):
-    others = [Readouts.of(np.full((2, 3, 50), 1e3)) for _ in range(8)]
-    for block, flag in zip(others, (23, 24, 26, 27, 28, 29, 30, 31), strict=True):
-        block.head["flags"] = flag_mask(flag)
-    return replace(scan, blocks=[*others[:4], *scan.blocks[1:], *others[4:], scan.blocks[0]])
-
-
-SIEMENS = "<acquisitionSystemInformation><systemVendor>SIEMENS</systemVendor></acquisitionSystemInformation><encoding>"
-FORMS = {
-    "any order": lambda scan: edited(scan, shuffle),
-    "averages": lambda scan: edited(scan, repeat_with_opposite_errors),
-    "discarded samples": lambda scan: edited(scan, add_discarded_samples),
-    "reversed readouts": lambda scan: edited(scan, reverse_alternate_lines),
-    "oversampling": lambda scan: with_encoded_space(edited(scan, oversample), x=2 * X),
-    "oversampling that the header omits": lambda scan: edited(scan, oversample),
-    "oversampling that is already removed": lambda scan: with_encoded_space(scan, x=2 * X),
-    "Siemens": lambda scan: with_header(edited(scan, mirror), "<encoding>", SIEMENS),
-    "another centre": lambda scan: with_header(edited(scan, shift_line_numbers), "<center>10<", "<center>15.0<"),
-    "other readouts, and noise last": with_other_readouts,
-    "unknown elements and a NUL": lambda scan: with_header(scan, "</ismrmrdHeader>", "<odd/></ismrmrdHeader>\0"),
-}
+def assert_same_result(result, clean):
+    assert_same_flow(result, clean, 0.05)
+    np.testing.assert_allclose(
+        result.magnitude / result.magnitude.max(), clean.magnitude / clean.magnitude.max(), atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_other_forms_give_the_same_result(form, full, clean):
-    result = reconstruct(io.BytesIO(as_stream(FORMS[form](full))))
-    assert_same_flow(result, clean, 0.05)
-    np.testing.assert_allclose(result.magnitude, clean.magnitude, atol=1e-3)
+    assert_same_result(reconstruct(io.BytesIO(as_stream(FORMS[form](full)))), clean)
 
 
-def test_phase_oversampling_is_cut_off(full, clean):
+@given(st.tuples(*(st.sampled_from([None, *stage]) for stage in STAGES)), st.booleans())
+def test_any_mix_of_forms_gives_the_same_result(full, clean, tmp_path_factory, forms, as_hdf5):
+    for form in filter(None, forms):
+        full = FORMS[form](full)
+    path = tmp_path_factory.mktemp("mix") / "scan"
+    write_hdf5(replace(full, header_xml=full.header_xml.rstrip(b"\0")), path) if as_hdf5 else path.write_bytes(
+        as_stream(full)
+    )
+    assert_same_result(reconstruct(path), clean)
+
+
+def test_waveforms_between_readouts_are_skipped(full, clean):
+    stream = io.BytesIO()
+    with ProtocolSerializer(stream) as writer:
+        for item in decode(as_stream(full)):
+            writer.serialize(item)
+            writer.serialize(ismrmrd.Waveform.from_array(np.ones((2, 5), np.uint32)))
+    assert_same_result(reconstruct(io.BytesIO(stream.getvalue())), clean)
+
+
+@pytest.mark.parametrize("axis", ["x", "y"])
+def test_an_asymmetric_echo_and_partial_fourier_are_placed_right(axis, full):
+    def zeroed(head, data):
+        data[(..., slice(3)) if axis == "x" else head["idx"]["kspace_encode_step_1"] < 4] = 0
+
+    def cut(head, data):
+        if axis == "x":
+            head["center_sample"] -= 3
+            return head, data[..., 3:]
+        head, data = head[kept := head["idx"]["kspace_encode_step_1"] >= 4], data[kept]
+        head["idx"]["kspace_encode_step_1"] -= 4
+        return head, data
+
+    partial = with_header(edited(full, cut), "<center>10<", "<center>10<" if axis == "x" else "<center>6<")
+    assert_same_result(reconstruct(partial), reconstruct(edited(full, zeroed)))
+
+
+def test_rejected_beats_are_counted(full):
+    beats = reconstruct(FORMS["retrospective gating"](full)).attributes["heartbeats"]
+    assert (beats["count"], beats["rejected"]) == (11, 1)
+    assert beats["median_ms"] == pytest.approx(900, abs=50)
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_separate_reference_lines_unfold_a_regular_scan(mirrored):
+    scan, truth = simulate(matrix=(16, 48, 8), frames=2, pattern=Pattern.FULL, rate=1, coils=10, snr=200)
+    head, data = scan.blocks[1].head, scan.blocks[1].data
+    central = np.abs(head["idx"]["kspace_encode_step_1"].astype(int) - 24) <= 10
+    lines = Readouts(head[central], 7 * data[central, :, 2:15])
+    lines.head["flags"], lines.head["number_of_samples"], lines.head["center_sample"] = flag_mask(20), 13, 6
+    lines.head["idx"]["kspace_encode_step_1"] -= 14
+    folded = edited(scan, every_second_line)
+    result = reconstruct(
+        replace(folded, blocks=[lines, *folded.blocks]), fourier="mirrored" if mirrored else "standard"
+    )
+    magnitude = np.roll(result.magnitude[:, ::-1, ::-1, ::-1], 1, (1, 2, 3)) if mirrored else result.magnitude
+    assert "separate reference" in result.attributes["notes"][0]
+    assert np.corrcoef(magnitude.ravel(), truth.magnitude.ravel())[0, 1] > 0.97
+
+
+@pytest.mark.parametrize(
+    ("axis", "size", "kept", "corner"),
+    [("y", 15, np.s_[..., 3:18, :], (0, 3, 0, 1)), ("z", 4, np.s_[..., 1:5, :, :], (0, 0, 1, 1))],
+)
+def test_phase_and_slice_oversampling_is_cut_off(axis, size, kept, corner, full, clean):
     header = ismrmrd.xsd.CreateFromDocument(full.header_xml)
     space = header.encoding[0].reconSpace
-    space.matrixSize.y, space.fieldOfView_mm.y = 15, space.fieldOfView_mm.y * 15 / Y
+    setattr(space.fieldOfView_mm, axis, getattr(space.fieldOfView_mm, axis) * size / getattr(space.matrixSize, axis))
+    setattr(space.matrixSize, axis, size)
     result = reconstruct(replace(full, header_xml=ismrmrd.xsd.ToXML(header).encode()))
-    np.testing.assert_array_equal(result.velocity, clean.velocity[:, :, :, 3:18])
-    np.testing.assert_allclose(result.affine @ (0, 0, 0, 1), clean.affine @ (0, 3, 0, 1), atol=1e-4)
+    np.testing.assert_array_equal(result.images, clean.images[kept])
+    np.testing.assert_allclose(result.affine @ (0, 0, 0, 1), clean.affine @ corner, atol=1e-4)
 
 
 def test_a_finer_recon_space_interpolates(full, clean):
@@ -149,17 +141,52 @@ def test_the_formats_own_library_reads_our_files(scan, scan_file):
     assert (last.idx.set, last.idx.phase) == (3, 5)
 
 
-def test_whitening_silences_a_noisy_coil(full, clean):
+@pytest.mark.parametrize(("fault", "has_noise_scan"), product(["noisy", "dead"], [True, False]))
+def test_a_faulty_coil_does_no_harm(fault, has_noise_scan, full, clean):
     rng = np.random.default_rng(0)
     blocks = [Readouts(block.head, block.data.copy()) for block in full.blocks]
     for block in blocks:
-        block.data[:, 0] += 2 * complex_noise(block.data[:, 0].shape, rng)
-    bright = clean.magnitude > 0.4
-    whitened, plain = (
-        np.abs(reconstruct(replace(full, blocks=each)).velocity - clean.velocity)[:, bright].mean()
-        for each in (blocks, blocks[1:])
-    )
-    assert whitened < 3 < 10 < plain
+        block.data[:, 0] = block.data[:, 0] + 2 * complex_noise(block.data[:, 0].shape, rng) if fault == "noisy" else 0
+    result = reconstruct(replace(full, blocks=blocks[not has_noise_scan :]))
+    assert np.abs(result.velocity - clean.velocity)[:, clean.magnitude > 0.4].mean() < 3
+
+
+def test_the_noise_scan_may_be_another_file(full, clean, tmp_path):
+    write_hdf5(replace(full, blocks=full.blocks[:1]), tmp_path / "noise.h5")
+    without = replace(full, blocks=full.blocks[1:])
+    assert_same_result(reconstruct(without, noise_scan=tmp_path / "noise.h5"), clean)
+    assert not reconstruct(without).attributes["noise_whitened"]
+
+
+def adjustment_scan(full):
+    """Noise, and a small image of other coils that nothing marks as an adjustment."""
+    small = simulate(matrix=(4, 6, 2), frames=1, encodings=1, coils=2, pattern=Pattern.FULL, rate=1)[0]
+    return replace(small, blocks=[full.blocks[0], *small.blocks[1:]])
+
+
+def one_file(scans, form, path):
+    if form != "hdf5":
+        streams = [as_stream(scan) for scan in scans]
+        path.write_bytes(b"".join(each[: -2 if form == "one CLOSE" else None] for each in streams[:-1]) + streams[-1])
+        return path
+    with h5py.File(path, "w") as file:
+        for number, scan in enumerate(scans, 9):
+            write_hdf5(scan, path.with_name("part"))
+            with h5py.File(path.with_name("part")) as part:
+                part.copy("dataset", file, f"dataset_{number}")
+    return path
+
+
+@pytest.mark.parametrize("form", ["hdf5", "streams", "one CLOSE"])
+def test_the_flow_scan_is_found_among_measurements(form, full, clean, tmp_path):
+    adjustment, flow = adjustment_scan(full), replace(full, blocks=full.blocks[1:])
+    assert_same_result(reconstruct(one_file([adjustment, flow], form, tmp_path / "a")), clean)
+    path = one_file([adjustment, FORMS["Siemens"](flow), flow], form, tmp_path / "b")
+    with pytest.raises(FlowError, match="2 and 3 are both flow scans"):
+        reconstruct(path)
+    assert reconstruct(path, measurement=3).attributes["fourier"] == "standard"
+    with pytest.raises(FlowError, match="holds 3"):
+        reconstruct(path, measurement=4)
 
 
 def setting(name, value, rows=slice(-1, None)):
@@ -186,8 +213,11 @@ REFUSALS = {
     "encoding .set. 3 of 4 has no data": without("set", 3),
     "frame 1 has no data": without("phase", 1),
     "no image data": lambda scan: replace(scan, blocks=scan.blocks[:1]),
-    "more than one slice": setting("slice", 1),
-    "more than one repetition": setting("repetition", 1),
+    "--encoding-counter": setting("contrast", 1),
+    "--repetition-mode average": setting("repetition", 1),
+    "no times after the trigger": lambda scan: replace(
+        setting("physiology_time_stamp", 0, slice(None))(scan), parameters={"retroFrames": 3}
+    ),
     "limit of 7 encodings": setting("set", 60000),
     "outside the header's encoded matrix": setting("kspace_encode_step_1", 500, slice(None, None, 2)),
     "the limit is": lambda scan: with_header(scan, "<y>20</y>", "<y>60000</y>"),

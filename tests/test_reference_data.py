@@ -2,13 +2,17 @@
 
 import shutil
 import subprocess
+from itertools import product
 
 import h5py
 import numpy as np
 import pytest
-from reference_cases import IN_VIVO_VENC_CM_S, in_vivo_scan, peak_flow_errors, score_thorax
+from reference_cases import IN_VIVO_VENC_CM_S, aorta_masks, in_vivo_images, in_vivo_scan, peak_flow_errors, score_thorax
+from support import run
 
-from flowinfer.runtime import reconstruct
+from flowinfer.export.cli import main as export_main
+from flowinfer.runtime import KSpace, reconstruct
+from flowinfer.train.challenge_scores import challenge_scores, msac_phase, without_background
 from flowinfer.train.simulation.protocol import Pattern
 
 GENERATOR = "ismrmrd_generate_cartesian_shepp_logan"
@@ -42,9 +46,53 @@ def test_thorax_with_estimated_maps(test_data):
     ],
 )
 def test_in_vivo_peak_flow(pattern, seed, test_data):
-    scan, velocity = in_vivo_scan(test_data, pattern, 8, seed)
-    errors = peak_flow_errors(reconstruct(scan, venc=IN_VIVO_VENC_CM_S, directions="slice"), velocity)
+    images = in_vivo_images(test_data)
+    errors = peak_flow_errors(reconstruct(in_vivo_scan(images, pattern, 8, seed)[0], directions="none"), images)
     assert errors == pytest.approx({"ascending": 0, "descending": 0}, abs=0.05)
+
+
+@pytest.mark.parametrize("rate", [1, 8])
+def test_the_in_vivo_offset_is_removed(rate, test_data):
+    images = in_vivo_images(test_data)
+    result = reconstruct(
+        in_vivo_scan(images, Pattern.INTERLEAVED, rate, 0)[0], venc=IN_VIVO_VENC_CM_S, directions="slice"
+    )
+    # Static tissue as the stored images show it, in each quarter of the slice.
+    stored = np.angle(images[1, :, 0]) * IN_VIVO_VENC_CM_S / np.pi
+    bright = np.abs(images[0, :, 0]).mean(0) > 0.12 * np.abs(images).mean((0, 1)).max()
+    static = bright & (stored.std(0) < np.percentile(stored.std(0)[bright], 30))
+    assert np.median(stored.mean(0)[static]) < -1.5
+    for quarter in product((slice(63), slice(63, None)), (slice(104), slice(104, None))):
+        assert abs(np.median(result.velocity[0, :, 0].mean(0)[quarter][static[quarter]])) < 0.6
+    assert result.wraps is None or not any(
+        result.wraps[0][:, disc].any() for disc in aorta_masks(images.shape).values()
+    )
+
+
+def test_the_official_flowvn_and_scorer_are_reproduced(test_data, tmp_path):
+    assert run(export_main, test_data / "flowvn" / "official.ckpt", "-o", tmp_path / "flowvn.onnx").exit_code == 0
+    known = np.load(test_data / "flowvn" / "reference.npz")
+    scan = KSpace(known["kspace"], known["mask"])
+    images = reconstruct(scan, model=tmp_path / "flowvn.onnx", coil_maps=known["maps"], directions="none").images
+    assert np.linalg.norm(images - known["output"]) < 0.01 * np.linalg.norm(known["output"])
+
+    phase = msac_phase(known["fully_sampled"])
+    np.testing.assert_allclose(phase, known["msac_phase"], atol=1e-5)
+    scores = challenge_scores(
+        *(without_background(known[name], phase) for name in ("output", "fully_sampled")), known["roi"]
+    )
+    assert len(scores) == 5
+    assert scores == pytest.approx({name: known[name] for name in scores}, abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["clear", "flowmodl", "jssl", "llr"])
+def test_the_papers_methods_on_thorax(model, test_data):
+    ours, plain = (
+        score_thorax(reconstruct(test_data / "thorax" / "scan.h5", model=name).images, test_data)[0].relative_error
+        for name in (model, "zero-filled")
+    )
+    assert ours < 0.6 * plain
 
 
 def test_siemens_spheres_are_unfolded(test_data):

@@ -82,7 +82,7 @@ def test_a_venc_for_the_first_direction_is_not_taken_for_all(scan):
 def test_an_option_overrides_the_header_and_says_so(scan, result):
     halved = reconstruct(scan, venc=75)
     np.testing.assert_allclose(halved.velocity, result.velocity / 2, atol=1e-3)
-    assert "the header states 150" in halved.attributes["warnings"][0]
+    assert "the header states 150" in " ".join(halved.attributes["warnings"])
 
 
 def test_image_axes_need_an_orientation(scan):

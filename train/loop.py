@@ -1,104 +1,146 @@
-"""The training loop."""
+"""The training loop of every method."""
 
 import math
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.utils.data import DataLoader
+from torch.utils.tensorboard import SummaryWriter
 
 from flowinfer.runtime.errors import FlowError
+from flowinfer.runtime.keywords import checked_keywords
 from flowinfer.runtime.machine import core_count
-from flowinfer.train.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
-from flowinfer.train.examples import Example, SimulatedBatches
-from flowinfer.train.losses import flow_loss
-from flowinfer.train.models import build_model
-from flowinfer.train.muon import Muon
-from flowinfer.train.recipe import Recipe
+from flowinfer.train.batches import Batches
+from flowinfer.train.checkpoint import first_checkpoint, save_checkpoint
+from flowinfer.train.example import Example
+from flowinfer.train.method import Method
+from flowinfer.train.optimisation import Optimisation
+from flowinfer.train.recipe import DATA_KEYS, Recipe
+from flowinfer.train.recorded import TrainingData
 
 SAVE_EVERY = 100
+VALIDATION_STREAM = 2**31
 
 
 def train(recipe: Recipe, path: Path, report: Callable[[str], None] = print) -> None:
     """Train into the checkpoint ``path``, carrying on from it if it exists. Uses a GPU where there is one."""
-    checkpoint = _first_checkpoint(recipe, path)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model = checkpoint.model.to(device).train()
-    optimisers = _optimisers(model, recipe)
-    for optimiser, state in zip(optimisers, checkpoint.optimisers, strict=False):
-        optimiser.load_state_dict(state)
+    with _process_group() as (rank, device):
+        checkpoint = first_checkpoint(recipe, path)
+        if checkpoint.step == recipe.steps:
+            return
+        recipe = checkpoint.recipe.model_copy(update=recipe.model_dump(include=set(DATA_KEYS)))
+        model = checkpoint.model.to(device).train()
+        loss_of = partial(_loss, model, recipe, checked_keywords(model.loss, recipe.loss, "loss option"))
+        optimisation = Optimisation(model, recipe)
+        if checkpoint.progress:
+            optimisation.restore(checkpoint.progress)
+        data = TrainingData(recipe, path.with_suffix(".cache"), report if rank == 0 else lambda line: None)
+        if not checkpoint.step:
+            checkpoint = replace(checkpoint, coverage=data.coverage(recipe, checkpoint.coverage))
+        validation = _validation_examples(recipe, data)
+        batches = Batches(recipe, data.supervised, data.self_supervised, rank)
 
-    # Simulation takes a fifth of a step's time on the CPU, but holds a GPU up.
-    workers = max(1, core_count() - 1 if device.type == "cuda" else core_count() // 4)
-    largest_batch = max(phase.batch for phase in recipe.phases)
-    torch.set_num_threads(max(1, (core_count() - workers) // largest_batch))
-    steps = range(checkpoint.step, recipe.steps)
-    batches = DataLoader(
-        SimulatedBatches(recipe), batch_size=None, sampler=steps, num_workers=workers, prefetch_factor=4
-    )
-    losses: list[float] = []
-    started = time.perf_counter()
-    # The planes of a batch differ in shape, so each has a thread. Denormal numbers would slow those many times over.
-    with ThreadPoolExecutor(largest_batch, initializer=torch.set_flush_denormal, initargs=(True,)) as pool:
-        for step, batch in zip(steps, batches, strict=True):
-            batch_losses, gradients = zip(*pool.map(partial(_gradients, model, device), batch), strict=True)
-            for values, parts in zip(model.parameters(), zip(*gradients, strict=True), strict=True):
-                values.grad = torch.stack(parts).mean(0).contiguous()
-            if not all(map(math.isfinite, batch_losses)):
-                raise FlowError(f"the loss or its gradient at step {step} is not finite; lower the learning rates")
-            for optimiser, rate in zip(optimisers, (recipe.matrix_learning_rate, recipe.learning_rate), strict=True):
-                optimiser.param_groups[0]["lr"] = rate * recipe.rate_factor(step)
-                optimiser.step()
-            losses += batch_losses
-
-            done = step + 1
-            if done % SAVE_EVERY == 0 or done == recipe.steps:
-                states = [optimiser.state_dict() for optimiser in optimisers] if done < recipe.steps else []
-                save_checkpoint(Checkpoint(model, recipe, done, states), path)
-                report(
-                    f"step {done} of {recipe.steps}: loss {fmean(losses):.4f}, {time.perf_counter() - started:.0f} s"
-                )
-                losses.clear()
+        losses: list[float] = []
+        started = time.perf_counter()
+        log = SummaryWriter(path.with_suffix(".logs"), purge_step=checkpoint.step + 1) if rank == 0 else None
+        with log or nullcontext():
+            for step, loss, gradients in _steps(model, recipe, batches, loss_of, checkpoint.step, device):
+                losses.append(optimisation.step(step, loss, gradients))
+                done, figures = step + 1, {}
+                if validation and (done % recipe.validate_every == 0 or done == recipe.steps):
+                    figures["validation loss"] = _validate(model, validation, partial(loss_of, recipe.steps), device)
+                    optimisation.note_validation(figures["validation loss"])
+                if log and (figures or done % SAVE_EVERY == 0 or done == recipe.steps):
+                    progress = optimisation.state() if done < recipe.steps else {}
+                    save_checkpoint(replace(checkpoint, step=done, progress=progress), path)
+                    figures = {"loss": fmean(losses)} | figures
+                    for name, value in (figures | {"rate factor": optimisation.rate_factor(step)}).items():
+                        log.add_scalar(name, value, done)
+                    shown = ", ".join(f"{name} {value:.4f}" for name, value in figures.items())
+                    report(f"step {done} of {recipe.steps}: {shown}, {time.perf_counter() - started:.0f} s")
+                    losses.clear()
+        data.remove_cache()
 
 
-def _gradients(model: nn.Module, device: torch.device, example: Example) -> tuple[float, list[Tensor]]:
-    """The loss, NaN if the gradient is not finite, and the gradient cut to length 1 so that no plane dominates."""
-    pairs = model(**{name: tensor.to(device) for name, tensor in example.inputs.items()})[0]
-    loss = flow_loss(torch.view_as_complex(pairs.contiguous()), example.target.to(device), example.vessels.to(device))
-    gradients = torch.autograd.grad(loss, list(model.parameters()))
-    length = nn.utils.get_total_norm(gradients)
-    return loss.item() if length.isfinite() else math.nan, [part / length.clamp_min(1) for part in gradients]
+@contextmanager
+def _process_group() -> Iterator[tuple[int, torch.device]]:
+    """This process's rank and device. Under torchrun it joins the others."""
+    has_gpu = torch.cuda.is_available()
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if has_gpu else "cpu")
+    if not distributed.is_torchelastic_launched():
+        yield 0, device
+        return
+    distributed.init_process_group("nccl" if has_gpu else "gloo", device_id=device if has_gpu else None)
+    try:
+        yield distributed.get_rank(), device
+    finally:
+        distributed.destroy_process_group()
 
 
-def _first_checkpoint(recipe: Recipe, path: Path) -> Checkpoint:
-    if path.exists():
-        checkpoint = load_checkpoint(path)
-        if checkpoint.recipe != recipe:
-            raise FlowError(f"{path} was trained with another recipe; choose another place with -o")
-        return checkpoint
-    torch.manual_seed(recipe.seed)
-    model = build_model(recipe.method, recipe.architecture)
-    if recipe.start_from:
-        source = load_checkpoint(recipe.start_from)
-        if (source.recipe.method, source.recipe.architecture) != (recipe.method, recipe.architecture):
-            raise FlowError(
-                f"{recipe.start_from} is a '{source.recipe.method}' model with {source.recipe.architecture}; "
-                "the recipe must match"
-            )
-        model = source.model
-    return Checkpoint(model, recipe, 0, [])
+def _loss(model: Method, recipe: Recipe, options: dict[str, object], step: int, example: Example) -> Tensor:
+    if example.withheld:
+        return recipe.self_supervision.weight * model.self_supervised_loss(example)
+    return model.loss(example, step, **options)
 
 
-def _optimisers(model: nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
-    inner = {name for name, values in model.named_parameters() if values.ndim > 1 and ".tail." not in name}
-    kernels = [values for name, values in model.named_parameters() if name in inner]
-    others = [values for name, values in model.named_parameters() if name not in inner]
-    return [
-        Muon(kernels, recipe.matrix_learning_rate),
-        torch.optim.AdamW(others, recipe.learning_rate, betas=(0.9, 0.98), fused=True),
-    ]
+def _steps(
+    model: Method,
+    recipe: Recipe,
+    batches: Batches,
+    loss_of: Callable[[int, Example], Tensor],
+    first: int,
+    device: torch.device,
+) -> Iterator[tuple[int, float, list[Tensor]]]:
+    """Each step's number, loss and gradient. The loss is NaN if the gradient is not finite."""
+
+    def gradient_of(step: int, example: Example) -> tuple[float, list[Tensor]]:
+        loss = loss_of(step, example.to(device))
+        parts = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        length = nn.utils.get_total_norm(parts)
+        divisor = length.clamp_min(1) if recipe.clip else 1
+        return loss.item() if length.isfinite() else math.nan, [part / divisor for part in parts]
+
+    # Making examples takes a fifth of a step's time on the CPU, but holds a GPU up.
+    cores = max(1, core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    workers = cores - 1 if device.type == "cuda" else (cores + 2) // 4
+    # The slabs of a batch differ in shape, so on the CPU each has a thread, unless the model keeps running statistics.
+    at_once = 1 if device.type == "cuda" or list(model.buffers()) else min(cores, max(p.batch for p in recipe.phases))
+    torch.set_num_threads(max(1, (cores - workers) // at_once))
+    steps = range(first, recipe.steps)
+    loader = DataLoader(batches, batch_size=None, sampler=steps, num_workers=workers)
+    # Denormal numbers would slow the threads many times over.
+    with ThreadPoolExecutor(at_once, initializer=torch.set_flush_denormal, initargs=(True,)) as pool:
+        for step, batch in zip(steps, loader, strict=True):
+            losses, gradients = zip(*pool.map(partial(gradient_of, step), batch), strict=True)
+            size = recipe.phase(step).batch
+            yield step, sum(losses) / size, [torch.stack(parts).sum(0) / size for parts in zip(*gradients, strict=True)]
+
+
+def _validation_examples(recipe: Recipe, data: TrainingData) -> list[Example]:
+    last = recipe.phases[-1].model_copy(update={"batch": 1, "steps": max(1, recipe.validation_examples)})
+    plain = recipe.model_copy(update={"phases": [last], "augment": False, "seed": 0})
+    batches = Batches(plain, *data.validation, VALIDATION_STREAM)
+    return [example for number in range(recipe.validation_examples) for example in batches[number]]
+
+
+@torch.no_grad()
+def _validate(
+    model: Method, examples: list[Example], loss_of: Callable[[Example], Tensor], device: torch.device
+) -> float:
+    model.eval()
+    loss = torch.stack([loss_of(example.to(device)) for example in examples]).mean()
+    model.train()
+    if distributed.is_initialized():  # So that all processes change their rates together.
+        distributed.broadcast(loss, 0)
+    if not loss.isfinite():
+        raise FlowError("the validation loss is not finite; lower the learning rates")
+    return loss.item()

@@ -21,7 +21,10 @@ class Muon(torch.optim.Optimizer):
             for kernel in group["params"]:
                 momentum = self.state[kernel].setdefault("momentum", torch.zeros_like(kernel))
                 momentum.lerp_(kernel.grad, 1 - MOMENTUM)
-                update = _orthogonalised(kernel.grad.lerp(momentum, MOMENTUM).flatten(1))
+                # A complex kernel has a leading axis for its real and imaginary part.
+                update = _orthogonalised(
+                    kernel.grad.lerp(momentum, MOMENTUM).flatten(max(1, kernel.ndim - 4)).flatten(0, -2)
+                )
                 kernel.sub_(update.view_as(kernel), alpha=group["lr"])
 
 

@@ -1,43 +1,84 @@
 """Training recipes, which are TOML files."""
 
+import hashlib
+import math
 import tomllib
 from itertools import accumulate
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
-from flowinfer.runtime.errors import FlowError, explained
+from flowinfer.runtime.contract import Scaling
+from flowinfer.runtime.errors import FlowError, explained, unknown_name
 from flowinfer.train.simulation.variety import Variety
 
 SHIPPED_RECIPES = Path(__file__).parent / "recipes"
+SIMULATOR = "simulator"
+DATA_KEYS = ("data", "self_supervised_data", "validation_data")
 
 
 class Phase(Variety):
     steps: PositiveInt
-    voxel_frames: int = Field(gt=0, le=1_000_000)
-    """The size of each plane: voxels times frames."""
+    voxel_frames: int = Field(default=64000, gt=0, le=10_000_000)
+    """The size of each simulated slab, and of the strip that is cut from a recorded 2D scan: voxels times frames."""
+    crop: tuple[PositiveInt, PositiveInt] | None = None
+    """The most partitions and lines of a fully sampled recorded slab."""
+    one_encoding: bool = False
+    share_estimated_maps: float = Field(default=0.6, ge=0, le=1)
     batch: int = Field(default=1, ge=1, le=64)
     final_rate: float = Field(default=0, ge=0, le=1)
     """The share of the learning rates that is left at the phase's end."""
+
+
+class SelfSupervision(BaseModel):
+    model_config = Variety.model_config
+
+    withheld_share: float = Field(default=0.2, gt=0, lt=1)
+    kept_radius: NonNegativeFloat = 3
+    """Points nearer than this to the centre of k-space always stay in the input."""
+    splits: PositiveInt | None = None
+    """How many different splits each scan gets; by default a new one every time."""
+    one_encoding: bool = False
+    weight: PositiveFloat = 1
 
 
 class Recipe(BaseModel):
     model_config = Variety.model_config
 
     format_version: Literal[1] = 1
-    method: str
-    architecture: dict[str, PositiveInt] = {}
+    method: str = ""
+    architecture: dict[str, Any] = {}
+    scaling: Scaling = "static-image"
     start_from: str | None = None
-    """A checkpoint to fine-tune: a shipped one by name, or a file."""
+    """A checkpoint to fine-tune. Where the recipe has no ``method``, the keys above and ``loss`` come from it."""
     seed: NonNegativeInt = 0
+
+    data: list[str] = [SIMULATOR]
+    self_supervised_data: list[str] = []
+    validation_data: list[str] = [SIMULATOR]
+    self_supervision: SelfSupervision = SelfSupervision()
+    augment: bool = False
+    loss: dict[str, Any] = {}
+
     phases: list[Phase] = Field(min_length=1)
     learning_rate: PositiveFloat
-    """Adam's, for biases and output layers."""
-    matrix_learning_rate: PositiveFloat
-    """Muon's, for all other weights."""
+    """Adam's, for all that Muon does not train."""
+    matrix_learning_rate: PositiveFloat | None = None
+    """Muon's, for inner kernels."""
+    weight_decay: NonNegativeFloat = 0.01
+    schedule: Literal["linear", "cosine"] = "linear"
     warm_up_steps: PositiveInt = 100
+    plateau_factor: float = Field(default=1, gt=0, le=1)
+    plateau_patience: NonNegativeInt = 2
+    """The rates are multiplied by the factor when more validations than this in a row bring no gain."""
+    clip: bool = True
+    """Whether each example's gradient is cut to length 1."""
+    max_loss: PositiveFloat | None = None
+    """A step with a higher loss is skipped, and the weights go back to a recent snapshot."""
+    validate_every: PositiveInt = 500
+    validation_examples: NonNegativeInt = 8
 
     @property
     def steps(self) -> int:
@@ -47,22 +88,44 @@ class Recipe(BaseModel):
         return self.phases[int(np.searchsorted(self._phase_ends, step, side="right"))]
 
     def rate_factor(self, step: int) -> float:
-        """Up over the warm-up, then linearly from 1 through each phase's ``final_rate``."""
-        decay = np.interp(step, [0, *self._phase_ends], [1, *(phase.final_rate for phase in self.phases)])
+        """Up over the warm-up, then from 1 through each phase's ``final_rate``."""
+        ends = [0, *self._phase_ends]
+        whole, part = divmod(float(np.interp(step, ends, range(len(ends)))), 1)
+        place = whole + ((1 - math.cos(math.pi * part)) / 2 if self.schedule == "cosine" else part)
+        decay = np.interp(place, range(len(ends)), [1, *(phase.final_rate for phase in self.phases)])
         return min((step + 1) / self.warm_up_steps, float(decay))
 
     @property
     def _phase_ends(self) -> list[int]:
         return list(accumulate(phase.steps for phase in self.phases))
 
+    def shortened(self, steps: int) -> "Recipe":
+        """With ``steps`` in all, fewer or more."""
+        counts = np.diff(np.rint(np.array([0, *self._phase_ends]) * steps / self.steps)).astype(int).tolist()
+        phases = [each.model_copy(update={"steps": n}) for each, n in zip(self.phases, counts, strict=True) if n]
+        return self.model_copy(update={"phases": phases, "warm_up_steps": min(self.warm_up_steps, 1 + steps // 10)})
 
-def load_recipe(name: str) -> Recipe:
+    def without_paths(self) -> "Recipe":
+        """As a checkpoint stores it: the names of scans and their folders may be patients'."""
+        changes: dict[str, Any] = {key: [_digest(name) for name in getattr(self, key)] for key in DATA_KEYS}
+        return self.model_copy(update=changes | {"start_from": self.start_from and Path(self.start_from).name})
+
+
+def _digest(name: str) -> str:
+    if name == SIMULATOR or name.startswith("sha256:"):
+        return name
+    return f"sha256:{hashlib.sha256(name.encode(errors='surrogateescape')).hexdigest()[:8]}"
+
+
+def load_recipe(name: str, **overrides: Any) -> Recipe:
     """A shipped recipe by name, or a file."""
     shipped = {path.stem: path for path in SHIPPED_RECIPES.glob("*.toml")}
+    if name not in shipped and not Path(name).suffix and not Path(name).exists():
+        raise unknown_name("recipe", name, shipped)
     with explained(f"cannot read the recipe {name}", OSError, ValueError):
         values = tomllib.loads(shipped.get(name, Path(name)).read_text("utf-8-sig"))
     try:
-        return Recipe.model_validate(values)
+        return Recipe.model_validate(values | overrides)
     except ValidationError as error:
         problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
         raise FlowError(f"in the recipe {name}: {'; '.join(problems)}") from None

@@ -15,6 +15,11 @@ class VelocityScores:
     """AngErr: the unweighted mean angle between the two vectors."""
 
 
+def flow_phase(images: np.ndarray) -> np.ndarray:
+    """Each encoding's phase against the first, for ``images (V, ...)``."""
+    return np.angle(images[1:] * images[:1].conj())
+
+
 def score_velocity(velocity: np.ndarray, truth: np.ndarray) -> VelocityScores:
     """Both are ``(D, ...)``, already cut to the region of interest."""
     velocity, truth = velocity.astype(np.float64), truth.astype(np.float64)
@@ -25,3 +30,34 @@ def score_velocity(velocity: np.ndarray, truth: np.ndarray) -> VelocityScores:
         slope=float((speed * true_speed).sum() / np.square(true_speed).sum()),
         angle_deg=float(np.degrees(np.arccos(cosine.clip(-1, 1))).mean()),
     )
+
+
+def flow_scores(velocity: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    """What a flow measurement would get wrong. Both are ``(D, T, n)``, the voxels of a vessel."""
+    speed, true_speed = np.linalg.norm(velocity, axis=0), np.linalg.norm(truth, axis=0)
+    # Along each voxel's own mean direction, so that the two limbs of an arch do not cancel.
+    course = truth.mean(1, keepdims=True) / np.linalg.norm(truth.mean(1), axis=0).clip(1e-12)
+    peak, true_peak = (np.percentile(each, 99, axis=1).max() for each in (speed, true_speed))
+    curve, true_curve = speed.mean(1), true_speed.mean(1)
+    swing, true_swing = speed - speed.mean(0), true_speed - true_speed.mean(0)
+    spread = np.linalg.norm(swing, axis=0) * np.linalg.norm(true_swing, axis=0)
+    return {
+        "Slope": score_velocity(velocity, truth).slope,
+        "PeakErr": float(peak / true_peak - 1),
+        "NetFlowErr": float((velocity * course).sum() / (truth * course).sum() - 1),
+        "CurveErr": float(np.linalg.norm(curve - true_curve) / np.linalg.norm(true_curve)),
+        "TimeCorr": float(((swing * true_swing).sum(0) / spread.clip(1e-12)).mean()),
+    }
+
+
+def moving_blood(images: np.ndarray) -> np.ndarray:
+    """Where no segmentation is given: voxels with signal whose phase difference changes over the cycle.
+
+    ``images`` is ``(V, T, ...)``; with one encoding, all voxels with signal.
+    """
+    magnitude = np.abs(images).mean((0, 1))
+    bright = magnitude > 0.25 * np.percentile(magnitude, 99)
+    if len(images) == 1:
+        return bright
+    swing_rad = np.linalg.norm(flow_phase(images).std(1), axis=0)
+    return bright & (swing_rad > max(0.25, 2 * float(np.median(swing_rad[bright])) if bright.any() else 0))

@@ -32,6 +32,7 @@ from flowinfer.train.simulation.protocol import Pattern, Protocol
 @click.option(
     "--peak", "peak_cm_s", metavar="CM_S", default=Protocol.peak_cm_s, type=click.FloatRange(0), help="Peak speed."
 )
+@click.option("--offset", "offset_cm_s", metavar="CM_S", default=Protocol.offset_cm_s, help="Eddy-current offset.")
 @click.option("--snr", default=Protocol.snr, type=POSITIVE, help="Of blood, at full sampling.")
 @click.option("--seed", default=Protocol.seed, type=click.IntRange(0))
 @click.option("--overwrite", is_flag=True, help="Replace existing files.")

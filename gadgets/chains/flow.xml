@@ -13,13 +13,17 @@
       <property name="directions" value="read,phase,slice"/>
       -->
     </gadget>
+    <gadget><classname>CalibrateFromReference</classname></gadget>
     <gadget><classname>WhitenNoise</classname></gadget>
     <gadget><classname>CompressCoils</classname></gadget>
-    <gadget>
-      <classname>Reconstruct</classname>
-      <property name="model" value="default"/>
-    </gadget>
+    <gadget><classname>Reconstruct</classname></gadget>
     <gadget><classname>ResampleImages</classname></gadget>
+    <gadget><classname>SubtractPhases</classname></gadget>
+    <gadget><classname>CorrectMaxwell</classname></gadget>
+    <gadget><classname>CorrectBackground</classname></gadget>
+    <gadget><classname>UnwrapPhase</classname></gadget>
     <gadget><classname>DecodeVelocity</classname></gadget>
+    <gadget><classname>CheckVelocity</classname></gadget>
+    <gadget><classname>StackSlices</classname></gadget>
   </stream>
 </configuration>

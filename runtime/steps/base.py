@@ -1,13 +1,18 @@
-"""What a step is, and what passes between steps: ``Readouts``, then ``Scan``, ``Images`` and ``Result``."""
+"""What a step is, and what passes between steps: ``Readouts``, then ``Scan``, ``Images``, ``Phases`` and ``Result``.
 
+From ``Scan`` on there is one item for each series: each slice of a 2D scan, and each repetition.
+"""
+
+from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from flowinfer.runtime.geometry import Geometry
 from flowinfer.runtime.header import Header
+from flowinfer.runtime.readouts import Case, Readouts
 from flowinfer.runtime.sampling import Sampling
 from flowinfer.runtime.settings import Settings
 from flowinfer.runtime.velocity import VelocityEncoding
@@ -23,8 +28,13 @@ class Context:
     header: Header
     settings: Settings
     progress: Progress | None = None
+    case: Case | None = None
     noise: dict[int, np.ndarray] = field(default_factory=dict)
     """By coil count, the sum of outer products ``(C, C)`` of the noise samples."""
+    reference: list[Readouts] = field(default_factory=list)
+    """Reference lines that were acquired apart from the image data."""
+    skipped: Counter[str] = field(default_factory=Counter)
+    """The readouts that were not used as image data, by kind."""
     attributes: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -33,7 +43,7 @@ class Context:
     def is_mirrored(self) -> bool:
         """Whether k-space runs against the direction vectors, so that a plain inverse FFT gives a mirror image."""
         if self.settings.fourier == "auto":
-            return "siemens" in self.header.text("acquisitionSystemInformation/systemVendor").lower()
+            return self.header.is_siemens
         return self.settings.fourier == "mirrored"
 
 
@@ -48,23 +58,25 @@ class Acquired:
     """``(T,)``."""
     frame_heads: np.ndarray
     """``(T,)``, the acquisition header of each frame's most central readout."""
+    sampling: Sampling
+    series: dict[str, int]
+    """The counters that tell this series from the scan's others, such as ``{"slice": 2}``."""
+    case: Case | None
 
 
 @dataclass(frozen=True)
 class Scan:
     samples: np.ndarray
     """complex64 ``(X, N, C)``: the readout is in image space, and N follows ``sampling``."""
-    sampling: Sampling
     maps: np.ndarray | None
     """complex64 ``(X, C, Z, Y)``, if the user has supplied them."""
     scale: float
     """Images of ``samples`` and ``maps``, times this, are in the units of the raw data."""
     acquired: Acquired
 
-    def slabs(self) -> list[slice]:
-        """The ranges of X that are solved on their own: each plane of a 3D scan, or the whole of a 2D scan."""
-        readout = len(self.samples)
-        return [slice(0, readout)] if self.sampling.shape[2] == 1 else [slice(x, x + 1) for x in range(readout)]
+    @property
+    def sampling(self) -> Sampling:
+        return self.acquired.sampling
 
 
 @dataclass(frozen=True)
@@ -73,6 +85,33 @@ class Images:
     """complex64 ``(V, T, Z, Y, X)``."""
     scale: float
     acquired: Acquired
+    attributes: dict[str, Any]
+    """How they were solved."""
+
+
+@dataclass(frozen=True)
+class Phases:
+    images: Images
+    magnitude: np.ndarray
+    """float32 ``(T, Z, Y, X)``, on the scale of ``images.values``."""
+    signal: np.ndarray
+    """Boolean ``(Z, Y, X)``: where the phase is more than noise."""
+    values_rad: np.ndarray
+    """float32 ``(V - 1, T, Z, Y, X)``, each encoding against the first; corrections change it in place. A scan without
+    velocity encoding has none."""
+    corrections: tuple[dict[str, Any], ...] = ()
+    wraps: np.ndarray | None = None
+    """int8, like ``values_rad``: the whole turns that were added."""
+
+    @property
+    def acquired(self) -> Acquired:
+        return self.images.acquired
+
+    def recorded(self, name: str, **record: Any) -> "Phases":
+        """With a correction noted. A ``reason`` says why it was not applied."""
+        return replace(
+            self, corrections=(*self.corrections, {"name": name, "applied": "reason" not in record, **record})
+        )
 
 
 class Step:

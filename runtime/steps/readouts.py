@@ -1,28 +1,30 @@
 """Steps that work on readouts while they arrive."""
 
-import math
 from collections.abc import Iterator
 
 import ismrmrd
 import numpy as np
 
 from flowinfer.runtime.errors import FlowError, quoted
-from flowinfer.runtime.fourier import resize_centred, to_image
-from flowinfer.runtime.limits import MAX_COILS, checked_spaces
+from flowinfer.runtime.limits import MAX_COILS
+from flowinfer.runtime.measurements import noise_readouts
+from flowinfer.runtime.readout_grid import image_grid_size, in_image_space
 from flowinfer.runtime.readouts import Readouts
+from flowinfer.runtime.sources import open_scan
 from flowinfer.runtime.steps.base import Context, Step
 
-NOT_IMAGE_DATA = (
-    ismrmrd.ACQ_IS_NOISE_MEASUREMENT,
-    ismrmrd.ACQ_IS_NAVIGATION_DATA,
-    ismrmrd.ACQ_IS_PHASECORR_DATA,
-    ismrmrd.ACQ_IS_HPFEEDBACK_DATA,
-    ismrmrd.ACQ_IS_DUMMYSCAN_DATA,
-    ismrmrd.ACQ_IS_RTFEEDBACK_DATA,
-    ismrmrd.ACQ_IS_SURFACECOILCORRECTIONSCAN_DATA,
-    ismrmrd.ACQ_IS_PHASE_STABILIZATION_REFERENCE,
-    ismrmrd.ACQ_IS_PHASE_STABILIZATION,
-)
+NOT_IMAGE_DATA = {
+    ismrmrd.ACQ_IS_NOISE_MEASUREMENT: "noise",
+    ismrmrd.ACQ_IS_NAVIGATION_DATA: "navigator",
+    ismrmrd.ACQ_IS_PHASECORR_DATA: "phase correction",
+    ismrmrd.ACQ_IS_HPFEEDBACK_DATA: "feedback",
+    ismrmrd.ACQ_IS_DUMMYSCAN_DATA: "dummy",
+    ismrmrd.ACQ_IS_RTFEEDBACK_DATA: "feedback",
+    ismrmrd.ACQ_IS_SURFACECOILCORRECTIONSCAN_DATA: "surface-coil correction",
+    ismrmrd.ACQ_IS_PHASE_STABILIZATION_REFERENCE: "phase stabilisation",
+    ismrmrd.ACQ_IS_PHASE_STABILIZATION: "phase stabilisation",
+}
+ONLY_CARTESIAN = "only Cartesian scans can be reconstructed, so use a tool that grids"
 
 
 class ReadoutStep(Step):
@@ -43,42 +45,74 @@ def _require_usable(readouts: Readouts) -> None:
 class CollectNoise(ReadoutStep):
     """Measure the coils' noise covariance from noise readouts, wherever in the scan they come."""
 
+    settings = ("noise_scan",)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        if path := context.settings.noise_scan:
+            try:
+                with open_scan(path) as scan:
+                    for noise in noise_readouts(scan):
+                        self._add(noise)
+            except FlowError as error:
+                raise FlowError(f"in the noise scan: {error}") from error
+            if not context.noise:
+                raise FlowError("the file of --noise-scan holds no noise readouts; name the adjustment scan's file")
+
+    def _add(self, noise: Readouts) -> None:
+        _require_usable(noise)
+        coils = noise.data.shape[1]
+        values = noise.data.swapaxes(0, 1).reshape(coils, -1).astype(np.complex128)
+        self.context.noise[coils] = self.context.noise.get(coils, 0) + values @ values.conj().T
+
     def process(self, readouts: Readouts) -> Iterator[Readouts]:
         if len(noise := readouts.where(readouts.flagged(ismrmrd.ACQ_IS_NOISE_MEASUREMENT))):
-            _require_usable(noise)
-            coils = noise.data.shape[1]
-            values = noise.data.swapaxes(0, 1).reshape(coils, -1).astype(np.complex128)
-            self.context.noise[coils] = self.context.noise.get(coils, 0) + values @ values.conj().T
+            self._add(noise)
         yield readouts
 
 
 class SelectImageReadouts(ReadoutStep):
-    """Drop readouts that are not image data, and refuse those that cannot be reconstructed."""
+    """Drop readouts that are not image data, set separate reference lines aside, and refuse what cannot be used."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         trajectory = context.header.text("encoding/trajectory")
         if trajectory.lower() not in ("cartesian", ""):
-            raise FlowError(f"the trajectory is {quoted(trajectory)}; only Cartesian scans can be reconstructed")
-        self._has_separate_reference = context.header.text("encoding/parallelImaging/calibrationMode") in (
-            "separate",
-            "external",
-        )
+            raise FlowError(f"the trajectory is {quoted(trajectory)}; {ONLY_CARTESIAN}")
+        self._reference: list[Readouts] = []
+        self._image_shapes: set[tuple[int, ...]] = set()
 
     def process(self, readouts: Readouts) -> Iterator[Readouts]:
-        skip = readouts.flagged(*NOT_IMAGE_DATA)
-        other_space = readouts.head["encoding_space_ref"] != 0
-        reference_only = readouts.flagged(ismrmrd.ACQ_IS_PARALLEL_CALIBRATION)
-        reference_only &= ~readouts.flagged(ismrmrd.ACQ_IS_PARALLEL_CALIBRATION_AND_IMAGING)
-        skip |= reference_only & (other_space | self._has_separate_reference)
-        if (other_space & ~skip).any():
-            raise FlowError("the image data lies in more than one encoding space, which is not supported")
-        if not len(readouts := readouts.where(~skip)):
+        if readouts.flagged(*NOT_IMAGE_DATA).any():
+            for flag, kind in NOT_IMAGE_DATA.items():
+                is_kind = readouts.flagged(flag)
+                self.context.skipped[kind] += int(is_kind.sum())
+                readouts = readouts.where(~is_kind)
+        if not len(readouts):
             return
         if readouts.head["trajectory_dimensions"].any():
-            raise FlowError("the readouts carry a trajectory; only Cartesian scans can be reconstructed")
+            raise FlowError(f"the readouts carry a trajectory; {ONLY_CARTESIAN}")
         _require_usable(readouts)
-        yield readouts
+        is_reference = readouts.flagged(ismrmrd.ACQ_IS_PARALLEL_CALIBRATION)
+        is_reference &= ~readouts.flagged(ismrmrd.ACQ_IS_PARALLEL_CALIBRATION_AND_IMAGING)
+        if is_reference.any():
+            self._reference.append(readouts.where(is_reference))
+        if len(readouts := readouts.where(~is_reference)):
+            if readouts.head["encoding_space_ref"].any():
+                raise FlowError("the image data lies in more than one encoding space; convert each into its own file")
+            self._image_shapes.add(readouts.data.shape[1:])
+            yield readouts
+
+    def finish(self) -> Iterator[Readouts]:
+        """Reference lines are image data too where they are like it, which only the whole scan shows."""
+        mode = self.context.header.text("encoding/parallelImaging/calibrationMode").lower()
+        for block in self._reference:
+            is_alike = block.data.shape[1:] in self._image_shapes and not block.head["encoding_space_ref"].any()
+            if is_alike and mode not in ("separate", "external"):
+                yield block
+            else:
+                self.context.reference.append(block)
+                self.context.skipped["separate reference"] += len(block)
 
 
 class TransformReadouts(ReadoutStep):
@@ -88,53 +122,23 @@ class TransformReadouts(ReadoutStep):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._encoded, self._recon = checked_spaces(context.header)
-        self._sign = -1 if context.is_mirrored else 1
-        context.attributes["fourier"] = "mirrored" if context.is_mirrored else "standard"
-
-    def process(self, readouts: Readouts) -> Iterator[Readouts]:
-        head = readouts.head
-        layouts = np.stack(
-            [
-                head["center_sample"],
-                head["discard_pre"],
-                head["discard_post"],
-                readouts.flagged(ismrmrd.ACQ_IS_REVERSE),
-            ],
-            1,
-        )
-        for layout in np.unique(layouts, axis=0):
-            alike = readouts.where((layouts == layout).all(1))
-            yield Readouts(alike.head, self._transform(alike.data, *layout.tolist()))
-
-    def _transform(
-        self, data: np.ndarray, centre: int, discard_pre: int, discard_post: int, is_reversed: int
-    ) -> np.ndarray:
-        """``(n, C, samples)`` to ``(n, C, X)``."""
-        samples = data.shape[2]
-        if not 0 < centre < samples:  # The producer has not stated it.
-            centre = samples // 2
-        kept = np.arange(discard_pre, samples - discard_post)
-        if not len(kept):
-            raise FlowError("discard_pre and discard_post leave no sample of a readout")
-        size = self._grid_size(2 * max(centre - discard_pre, samples - discard_post - centre), len(kept))
-        if size > 16 * len(kept):
-            raise FlowError(f"a readout of {len(kept)} samples does not fit the header's matrix of {size}")
-        offsets = (kept - centre) * (-self._sign if is_reversed else self._sign)
-        # On an even grid, +size/2 is the same frequency as -size/2; it is used where that one is absent.
-        inside = (2 * np.abs(offsets) <= size) & ~((2 * offsets == size) & (2 * offsets.min() <= -size))
-        grid = np.zeros((*data.shape[:2], size), np.complex64)
-        grid[..., (offsets[inside] + size // 2) % size] = data[..., kept[inside]]
-        return np.ascontiguousarray(resize_centred(to_image(grid, (-1,)), self._recon.matrix[:1], (-1,)))
+        self._encoded, self._recon = context.header.spaces()
+        self._is_mirrored, self._size = context.is_mirrored, 0
+        context.attributes["fourier"] = "mirrored" if self._is_mirrored else "standard"
 
     def _grid_size(self, symmetric_length: int, length: int) -> int:
-        """Points across the field of view that the samples really cover, at the reconSpace voxel size.
+        self._size = image_grid_size(self._encoded, self._recon, symmetric_length, length)
+        return self._size
 
-        OpenRecon's headers omit the oversampling, and Gadgetron removes it without changing the header.
-        """
-        stated, fov_mm = self._encoded.matrix[0], self._encoded.fov_mm[0]
-        if length > 1.25 * stated and symmetric_length > 1.5 * stated:
-            fov_mm *= 2
-        elif symmetric_length < 0.6 * stated and fov_mm > 1.9 * self._recon.fov_mm[0]:
-            fov_mm /= 2
-        return max(1, math.floor(fov_mm / self._recon.voxel_mm[0] + 0.5))
+    def process(self, readouts: Readouts) -> Iterator[Readouts]:
+        return in_image_space(readouts, self._grid_size, self._recon.matrix[0], self._is_mirrored)
+
+    def finish(self) -> tuple[()]:
+        """Separate reference lines are shorter, but have the image data's field of view."""
+        self.context.reference = [
+            transformed
+            for block in self.context.reference
+            if self._size
+            for transformed in in_image_space(block, lambda *_: self._size, self._recon.matrix[0], self._is_mirrored)
+        ]
+        return ()

@@ -15,7 +15,10 @@ Images are ``(B, T, V, 2, H, Y)``, where H is X times Z: a plane of a 3D scan an
 import torch
 from torch import Tensor, nn
 
-from flowinfer.train.operators import SampledSense
+from flowinfer.train.example import Example
+from flowinfer.train.losses import flow_loss
+from flowinfer.train.method import Method
+from flowinfer.train.operators import Problem, SampledSense, padded_encodings
 
 ENCODINGS = 4
 CHANNELS = 2 * ENCODINGS
@@ -25,19 +28,22 @@ MAX_CORRECTION = 4.0
 MAX_LOG_VARIANCE = 8.0
 
 
-class Model(nn.Module):
+class Model(Method):
     max_encodings = ENCODINGS
+    bytes_per_voxel_frame = 4000
 
-    def __init__(self, *, stages: int = 7, width: int = 32) -> None:
+    def __init__(self, *, stages: int = 7, width: int = 32, mixed_precision: bool = False) -> None:
+        """``mixed_precision`` acts in training only."""
         super().__init__()
+        self.mixed_precision = mixed_precision
         self.stages = nn.ModuleList(_Stage(width, 2 if number % 3 == 1 else 1, number == 0) for number in range(stages))
         self.relaxations = nn.Parameter(torch.zeros(stages - 1))
 
-    def forward(self, samples: Tensor, ky: Tensor, weights: Tensor, maps: Tensor, start: Tensor) -> Tensor:
-        """Inputs and output as in ``flowinfer.runtime.contract``."""
-        sense = SampledSense(ky, weights, maps)
-        data = sense.weigh(samples)
-        images = start.permute(0, 1, 5, 2, 3, 4).flatten(3, 4)[:, None].expand(-1, sense.frames, -1, -1, -1, -1)
+    def loss(self, example: Example, step: int, *, detail: float = 0, detail_from_step: int = 0) -> Tensor:
+        return flow_loss(self.estimate(example), example.target, example.vessels, detail * (step >= detail_from_step))
+
+    def solve(self, problem: Problem) -> Tensor:
+        sense, data, images, weights, maps = problem.sense, problem.data, problem.start, problem.weights, problem.maps
         blur = _Blur(images)
         # The mean diagonal of A^H W A: the share of an error that one gradient reveals.
         density = weights.mean((1, 2, 3)).sum(1) * maps.square().mean((1, 3, 4)).sum((1, 2)) / sense.lines
@@ -47,16 +53,17 @@ class Model(nn.Module):
         hidden = None
         for number, stage in enumerate(self.stages):
             features = torch.cat([_to_channels(images), _to_channels(gradient) * (2 / density.sqrt())], 2)
-            output, hidden = stage(features, density.log() / 2 + 1, hidden)
-            correction, blends, log_variances = output.split([CHANNELS, BLENDS, VARIANCES], 2)
+            with torch.autocast(images.device.type, torch.bfloat16, enabled=self.mixed_precision and self.training):
+                output, hidden = stage(features, density.log() / 2 + 1, hidden)
+            correction, blends, log_variances = output.float().split([CHANNELS, BLENDS, VARIANCES], 2)
             images = _blend(images, torch.sigmoid(2 * blends - 2), blur) + _from_channels(correction, sense.encodings)
-            if number == len(self.relaxations):
+            if stage is self.stages[-1]:
                 break
             gradient = sense.adjoint(data - sense.forward(images))
             variances = (2 * log_variances).clamp(-MAX_LOG_VARIANCE, MAX_LOG_VARIANCE).exp()
             relaxation = 2 * torch.sigmoid(3 * self.relaxations[number] + 0.4)
             images = images + data_step(sense, gradient, _apply_covariance(gradient, variances, blur), relaxation)
-        return images.unflatten(4, (sense.readout, sense.partitions)).permute(0, 2, 1, 4, 5, 6, 3)
+        return images
 
 
 def data_step(sense: SampledSense, gradient: Tensor, direction: Tensor, relaxation: Tensor) -> Tensor:
@@ -112,22 +119,20 @@ def _apply_covariance(gradient: Tensor, variances: Tensor, blur: _Blur) -> Tenso
     """Errors of each encoding alone, of all together, and smooth ones; ``variances`` is ``(B, T, VARIANCES, H, Y)``."""
     own, common, smooth = variances[:, :, :, None].split([ENCODINGS, 1, 1], 2)
     deviation = (2 * smooth).sqrt()
-    own = own[:, :, torch.arange(gradient.shape[2], device=gradient.device)]
+    own = own[:, :, : gradient.shape[2]]
     return 0.2 * own * gradient + 0.2 * common * gradient.mean(2, keepdim=True) + deviation * blur(deviation * gradient)
 
 
 def _to_channels(images: Tensor) -> Tensor:
     """``(B, T, CHANNELS, H, Y)``: the reference, then the differences to it, which are 0 for absent encodings."""
-    index = torch.arange(ENCODINGS, device=images.device)
-    padded = images[:, :, index * (index < images.shape[2])]
-    first, others = padded.split([1, ENCODINGS - 1], 2)
+    first, others = padded_encodings(images, ENCODINGS).split([1, ENCODINGS - 1], 2)
     return torch.cat([first, 2 * (others - first)], 2).flatten(2, 3)
 
 
 def _from_channels(correction: Tensor, encodings: int) -> Tensor:
     correction = (correction / 4).clamp(-MAX_CORRECTION, MAX_CORRECTION).unflatten(2, (ENCODINGS, 2))
     first, differences = correction.split([1, ENCODINGS - 1], 2)
-    return torch.cat([first, first + differences], 2)[:, :, torch.arange(encodings, device=correction.device)]
+    return torch.cat([first, first + differences], 2)[:, :, :encodings]
 
 
 class _Stage(nn.Module):

@@ -16,8 +16,9 @@ def sampling_mask(
             mask = _kt_gaussian(frames, partitions, lines, rate, rng)
         case Pattern.KT_GAUSSIAN_PER_ENCODING:
             mask = np.stack([_kt_gaussian(frames, partitions, lines, rate, rng) for _ in range(encodings)])
-        case Pattern.INTERLEAVED:
+        case Pattern.INTERLEAVED | Pattern.REAL_TIME:
             mask = _lattice(partitions, lines, round(rate)) == (np.arange(frames) % round(rate))[:, None, None]
+            mask[:, partitions // 2, lines // 2] |= pattern == Pattern.REAL_TIME
         case Pattern.REGULAR:
             mask = _lattice(partitions, lines, round(rate)) == 0
             mask |= _near_centre(partitions, min(partitions // 4, 6))[:, None] & _near_centre(

@@ -9,6 +9,7 @@ class Pattern(StrEnum):
     KT_GAUSSIAN_PER_ENCODING = "kt-gaussian-per-encoding"
     INTERLEAVED = "interleaved"
     REGULAR = "regular"
+    REAL_TIME = "real-time"
     FULL = "full"
 
 
@@ -23,6 +24,8 @@ class Protocol:
     rate: float = 20.0
     venc_cm_s: float = 150.0
     peak_cm_s: float = 120.0
+    offset_cm_s: float = 0.0
+    """The background velocity at the centre; it varies smoothly by about as much."""
     snr: float = 25.0
     """Of blood, were the frame fully sampled."""
     seed: int = 0

@@ -8,12 +8,10 @@ from matplotlib.figure import Figure
 from flowinfer.runtime.result import Result
 
 
-def write_picture(result: Result, path: Path) -> None:
-    white = float(np.percentile(result.magnitude[:: max(1, len(result.magnitude) // 4)], 99.5)) or 1.0
-    frame, partition = _strongest_flow(result, white)
+def write_picture(result: Result, folder: Path) -> None:
+    white, (frame, partition) = result.white_level(), result.strongest_flow()
     magnitude = result.magnitude[frame, partition] / white
-    voxel_mm = np.linalg.norm(result.affine[:3, :2], axis=0)
-    aspect = float(voxel_mm[1] / voxel_mm[0])
+    aspect = float(result.voxel_mm[1] / result.voxel_mm[0])
     panels = 1 + len(result.velocity)
     height_in = np.clip(3.4 * aspect * magnitude.shape[0] / magnitude.shape[1], 1.5, 7) + 1.4
     figure = Figure(figsize=(3.4 * panels + 1, float(height_in)), layout="constrained")
@@ -22,7 +20,7 @@ def write_picture(result: Result, path: Path) -> None:
     axes[0].set(title="magnitude", xlabel="read", ylabel="phase")
     # Phase is noise where there is no signal, so it fades out there.
     opacity = np.clip(magnitude / 0.1 - 1, 0, 1)
-    limit = result.velocity_range_cm_s.max(initial=0)
+    limit = max(result.attributes["checks"].get("peak_cm_s", 0), result.velocity_range_cm_s.min(initial=1e5))
     for panel, name, component in zip(axes[1:], result.component_names(), result.velocity, strict=True):
         shown = panel.imshow(
             component[frame, partition], cmap="RdBu_r", vmin=-limit, vmax=limit, alpha=opacity, aspect=aspect
@@ -34,18 +32,4 @@ def write_picture(result: Result, path: Path) -> None:
         panel.set(xticks=[], yticks=[])
     about = f"frame {frame} ({result.times_ms[frame]:.0f} ms), z = {partition}, R = {result.attributes['rate']:.1f}"
     figure.suptitle(f"{about}, {result.attributes['model']}", parse_math=False)
-    figure.savefig(path, format="png", dpi=110)
-
-
-def _strongest_flow(result: Result, white: float) -> tuple[int, int]:
-    """Frame and partition; the first frame's centre if there is no velocity."""
-    if not len(result.velocity):
-        return 0, result.magnitude.shape[1] // 2
-    strength = np.array(
-        [
-            (np.square(result.velocity[:, frame]).sum(0) * (magnitude > 0.2 * white)).sum((1, 2))
-            for frame, magnitude in enumerate(result.magnitude)
-        ]
-    )
-    frame, partition = np.unravel_index(strength.argmax(), strength.shape)
-    return int(frame), int(partition)
+    figure.savefig(folder / "flow.png", dpi=110)

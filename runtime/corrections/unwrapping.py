@@ -1,0 +1,107 @@
+"""Undo velocity aliasing by adding whole turns.
+
+The turns minimise the squared phase differences between neighbours in space and time, by graph cuts (Bioucas-Dias and
+Valadao, 2007). Where no neighbours differ by more than half a turn, no turns are the exact minimum: unaliased data is
+left alone. A jet that aliases all cycle long is found from its surroundings, and a blunt one from its other frames.
+"""
+
+import numpy as np
+import scipy.ndimage
+import scipy.sparse
+from scipy.sparse.csgraph import breadth_first_order, maximum_flow
+
+TURN = np.float32(2 * np.pi)
+ROUNDS = 4
+CANDIDATE_RAD = 0.4
+"""A round looks among voxels whose phase is at least this far on the wrong side of 0, and round the jumps."""
+TURN_COST = 2.0
+"""In rad^2, so that a doubtful voxel stays as it was measured."""
+COST_STEPS = 20
+"""Capacities are whole numbers: this many to a rad^2."""
+
+
+def wrapped(phase_rad: np.ndarray) -> np.ndarray:
+    return phase_rad - TURN * np.rint(phase_rad / TURN)
+
+
+def turns_by_continuity(phase_rad: np.ndarray, signal: np.ndarray) -> np.ndarray:
+    """int8 turns for ``phase_rad (T, Z, Y, X)``. Only voxels in ``signal (Z, Y, X)`` get any, or count as neighbours."""
+    turns = np.zeros(phase_rad.shape, np.int8)
+    # No jump of half a turn is without one voxel at a quarter.
+    for box in scipy.ndimage.find_objects(
+        scipy.ndimage.binary_dilation(signal & (np.abs(phase_rad).max(0) > np.pi / 2), iterations=3).view(np.int8)
+    ):
+        part = (slice(None), *box)
+        phase, valid = phase_rad[part] * signal[box], np.broadcast_to(signal[box], turns[part].shape)
+        for _ in range(ROUNDS):
+            jumps, moved = _jumps(phase, valid), False
+            for sign in (1, -1) if jumps.any() else ():
+                raised = _best_move(sign * phase, valid, jumps)
+                turns[part].flat[raised] += sign
+                phase.flat[raised] += sign * TURN
+                moved |= bool(len(raised))
+            if not moved:
+                break
+    return turns
+
+
+def _pairs(axis: int) -> tuple[tuple[slice, ...], ...]:
+    return tuple((*[slice(None)] * axis, part) for part in (slice(None, -1), slice(1, None)))
+
+
+def _jumps(phase: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    jumps = np.zeros(phase.shape, bool)
+    for first, second in map(_pairs, range(phase.ndim)):
+        found = (np.abs(phase[first] - phase[second]) > np.pi) & valid[first] & valid[second]
+        jumps[first] |= found
+        jumps[second] |= found
+    return jumps
+
+
+def _best_move(phase: np.ndarray, valid: np.ndarray, jumps: np.ndarray) -> np.ndarray:
+    """The flat indices of the voxels that lower the cost most by going up one turn together."""
+    is_low = valid & (phase < -CANDIDATE_RAD)
+    labels, count = scipy.ndimage.label(is_low)
+    is_reached = np.zeros(count + 1, bool)
+    is_reached[labels[jumps & is_low]] = True
+    nodes = np.flatnonzero(is_reached[labels] | (jumps & (phase < np.pi / 2)))
+    number = np.full(phase.size, -1, np.int32)
+    number[nodes] = np.arange(len(nodes))
+    flat, position = phase.ravel(), np.unravel_index(nodes, phase.shape)
+
+    # What a voxel's rise costs if no other rises, and what is paid where only one of two candidates rises.
+    own = np.where(flat[nodes] < -np.pi, -TURN_COST, TURN_COST)
+    tails, heads, capacities = [], [], []
+    for axis, stride in enumerate(np.array(phase.strides) // phase.itemsize):
+        for step in (1, -1):
+            here = np.flatnonzero((position[axis] + step >= 0) & (position[axis] + step < phase.shape[axis]))
+            there = nodes[here] + step * stride
+            is_valid = valid[np.unravel_index(there, phase.shape)]
+            here, there = here[is_valid], there[is_valid]
+            alone = TURN * (TURN + 2 * (flat[nodes[here]] - flat[there]))
+            is_free = number[there] >= 0
+            # The two directions of a pair add up to 2 TURN^2; a negative one moves into the voxels' own costs.
+            shared = np.clip(alone, 0, 2 * TURN**2) * is_free
+            own[here] += alone - shared
+            tails.append(here[is_free])
+            heads.append(number[there[is_free]])
+            capacities.append(shared[is_free])
+
+    source, sink, everyone = len(nodes), len(nodes) + 1, np.arange(len(nodes))
+    tails += [np.full(len(nodes), source), everyone]
+    heads += [everyone, np.full(len(nodes), sink)]
+    whole = np.rint(COST_STEPS * np.concatenate([*capacities, np.maximum(-own, 0), np.maximum(own, 0)])).astype(
+        np.int32
+    )
+    edges = (np.concatenate(tails, dtype=np.int32), np.concatenate(heads, dtype=np.int32))
+    graph = scipy.sparse.csr_array((whole, edges), shape=(sink + 1, sink + 1))
+    graph.eliminate_zeros()
+    left = graph - maximum_flow(graph, source, sink).flow
+    return nodes[breadth_first_order(left > 0, source, return_predecessors=False)[1:]]
+
+
+def turns_from_spare_equation(phases_rad: np.ndarray) -> np.ndarray:
+    """Five-point: the four ``phases_rad (4, ...)`` sum to 0. Where they sum to a turn, the furthest out has wrapped."""
+    excess = np.rint(phases_rad.sum(0) / TURN)
+    culprit = (phases_rad * excess).argmax(0)
+    return np.stack([-excess * (culprit == row) * (np.abs(excess) == 1) for row in range(4)]).astype(np.int8)

@@ -1,0 +1,1 @@
+"""What runs an exported model: ONNX Runtime on the CPU or on CUDA, or TensorRT."""

@@ -1,0 +1,82 @@
+"""ONNX Runtime, on the CPU and on CUDA."""
+
+import contextlib
+import io
+import threading
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from flowinfer.runtime.contract import OUTPUT_NAME
+from flowinfer.runtime.engines.base import Engine, Sizes
+from flowinfer.runtime.engines.cuda import LANES, Cuda, slabs_that_fit
+from flowinfer.runtime.errors import FlowError, explained
+from flowinfer.runtime.machine import core_count
+from flowinfer.runtime.preparation import Inputs
+
+CUDA_PROVIDER = "CUDAExecutionProvider"
+
+
+def _session(graph: bytes, threads: int, provider: Any) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    # A memory plan is stored for each input shape, so a server's memory would grow with every new scan.
+    options.enable_mem_pattern = False
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    return onnxruntime.InferenceSession(graph, options, providers=[provider], enable_fallback=0)
+
+
+def _run(session: onnxruntime.InferenceSession, inputs: Inputs) -> np.ndarray:
+    with explained("the model failed", Exception):  # ONNX Runtime's errors share no other base class.
+        (pairs,) = session.run([OUTPUT_NAME], inputs)
+        return pairs.view(np.complex64)[..., 0]
+
+
+class CpuEngine(Engine):
+    name = "cpu"
+
+    def __init__(self, graph: bytes) -> None:
+        self._graph = graph
+        self._sessions: dict[int, onnxruntime.InferenceSession] = {}
+        self._lock = threading.Lock()
+
+    def session(self, threads: int) -> onnxruntime.InferenceSession:
+        with self._lock:
+            if threads not in self._sessions:
+                self._sessions[threads] = _session(self._graph, threads, "CPUExecutionProvider")
+            return self._sessions[threads]
+
+    def warm(self) -> None:
+        self.session(core_count())
+
+    def run(self, inputs: Inputs, threads: int = 1) -> np.ndarray:
+        return _run(self.session(threads), inputs)
+
+
+class CudaEngine(Engine):
+    """The provider's arena reuses device memory, and runs that overlap get a stream each."""
+
+    name = "cuda"
+
+    def __init__(self, graph: bytes, cuda: Cuda) -> None:
+        if CUDA_PROVIDER not in onnxruntime.get_available_providers():
+            raise FlowError("this build of ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place")
+        with contextlib.redirect_stdout(io.StringIO()):  # It prints what it misses; the next step says what matters.
+            onnxruntime.preload_dlls()
+        options = {"use_tf32": 0, "arena_extend_strategy": "kSameAsRequested", "cudnn_conv_algo_search": "HEURISTIC"}
+        with explained("ONNX Runtime cannot start its CUDA provider", Exception):
+            self._session = _session(graph, 1, (CUDA_PROVIDER, options))
+        # Where the provider cannot load, the session runs on the CPU without an error.
+        if self._session.get_providers()[0] != CUDA_PROVIDER:
+            raise FlowError("ONNX Runtime cannot load CUDA and cuDNN; in the checkout, run pip install '.[cuda]'")
+        self.device, self._free_bytes = cuda.name, cuda.free_bytes()
+        self._lanes = threading.Semaphore(LANES)
+
+    def batch_size(self, sizes: Sizes, slab_bytes: int) -> int:
+        return slabs_that_fit(self._free_bytes, slab_bytes)
+
+    def run(self, inputs: Inputs, threads: int = 1) -> np.ndarray:
+        with self._lanes:
+            return _run(self._session, inputs)

@@ -1,0 +1,1 @@
+"""The output formats. Each writes its files into a folder."""

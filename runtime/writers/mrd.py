@@ -1,0 +1,84 @@
+"""A result as MRD images."""
+
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+import ismrmrd
+import numpy as np
+from ismrmrd.hdf5 import image_header_dtype
+
+from flowinfer.runtime.mrd_messages import CLOSE, Kind, Message
+from flowinfer.runtime.readouts import TICK_MS
+from flowinfer.runtime.result import Result
+from flowinfer.runtime.writers.series import Series, comments, stored_series
+
+FROM_READOUT = ("measurement_uid", "patient_table_position", "acquisition_time_stamp")
+SERIES_PER_RESULT = 10
+
+
+def image_messages(result: Result, number: int = 0) -> Iterator[Message]:
+    """``number`` counts the results of one scan, whose series must stay apart."""
+    frames, partitions, lines, readout = result.magnitude.shape
+    axes = (result.affine[:3, :3] / result.voxel_mm).T
+    head = np.zeros((), image_header_dtype)
+    head["version"] = head["channels"] = 1
+    head["data_type"] = ismrmrd.DATATYPE_USHORT
+    head["matrix_size"] = (readout, lines, 1)
+    head["field_of_view"] = (*result.voxel_mm[:2] * (readout, lines), result.attributes["slice_thickness_mm"])
+    head["read_dir"], head["phase_dir"], head["slice_dir"] = axes
+    head["repetition"] = result.attributes["series"].get("repetition", 0)
+    for component, series in enumerate(stored_series(result)):
+        attributes = _meta(result, series, axes).serialize().encode()
+        head["image_type"] = ismrmrd.IMTYPE_PHASE if component else ismrmrd.IMTYPE_MAGNITUDE
+        head["image_series_index"], head["set"] = SERIES_PER_RESULT * number + component + 1, component
+        head["attribute_string_len"] = len(attributes)
+        for index, (partition, frame) in enumerate(np.ndindex(partitions, frames), 1):
+            if result.acquired:
+                for name in FROM_READOUT:
+                    head[name] = result.acquired.frame_heads[name][frame]
+            head["slice"], head["phase"], head["image_index"] = partition, frame, index
+            head["position"] = (result.affine @ (readout // 2, lines // 2, partition, 1))[:3]
+            head["physiology_time_stamp"][0] = round(result.times_ms[frame] / TICK_MS)
+            pixels = series.pixels(frame, partition).tobytes()
+            yield Message(Kind.IMAGE, head.tobytes() + struct.pack("<Q", len(attributes)) + attributes + pixels)
+
+
+def _meta(result: Result, series: Series, axes: np.ndarray) -> ismrmrd.Meta:
+    def texts(vector: np.ndarray) -> list[str]:
+        return [str(part) for part in vector.tolist()]
+
+    suffix = series.description.replace(" ", "_").upper()
+    meta = ismrmrd.Meta(
+        DataRole="Image" if series.direction is None else "Quantitative",
+        WindowCenter=series.window[0],
+        WindowWidth=series.window[1],
+        SeriesDescription=series.description,
+        # The standard, the scanner and Gadgetron each have a name of their own for the suffix.
+        SeriesDescriptionAdditional=suffix,
+        SequenceDescriptionAdditional=suffix,
+        GADGETRON_SeqDescription=suffix,
+        ImageType=["DERIVED", "PRIMARY", "M" if series.direction is None else "P"],
+        ImageComments=comments(result),
+        ImageRowDir=texts(axes[0]),
+        ImageColumnDir=texts(axes[1]),
+        Keep_image_geometry=1,
+    )
+    if series.direction is not None:
+        meta.update(
+            RescaleSlope=series.slope,
+            RescaleIntercept=-series.range_cm_s,
+            FlowVelocity=series.range_cm_s,
+            VelocityUnits="cm/s",
+            VelocityDirectionLPS=texts(series.direction),
+        )
+    if len(series.axis_name) == 2:
+        meta["FlowDirDisplay"] = "FLOW_DIR_{}_TO_{}".format(*series.axis_name)
+    return meta
+
+
+def write_mrd_images(result: Result, folder: Path) -> None:
+    """An MRD stream of the images that a server would send."""
+    with (folder / "flow.mrd").open("wb") as file:
+        file.writelines(map(bytes, image_messages(result)))
+        file.write(bytes(CLOSE))

@@ -1,0 +1,52 @@
+"""A result as series of 12-bit slices, one for the magnitude and one for each velocity component."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from flowinfer.runtime.result import Result
+
+LARGEST_PIXEL = 4095
+ZERO_PIXEL = 2048
+
+
+@dataclass(frozen=True)
+class Series:
+    description: str
+    values: np.ndarray
+    """``(T, Z, Y, X)``."""
+    slope: float
+    window: tuple[int, int]
+    """Centre and width: of the pixels for the magnitude, and in cm/s for velocity."""
+    range_cm_s: int = 0
+    direction: np.ndarray | None = None
+    """The LPS unit vector of a velocity component."""
+    axis_name: str = ""
+
+    def pixels(self, frame: int, partition: int) -> np.ndarray:
+        zero = 0 if self.direction is None else ZERO_PIXEL
+        return np.rint(self.values[frame, partition].astype(np.float64) / self.slope + zero).astype("<u2")
+
+
+def stored_series(result: Result) -> Iterator[Series]:
+    peak = float(result.magnitude.max()) or 1.0
+    white = max(1, round(result.white_level() / peak * LARGEST_PIXEL))
+    yield Series("flow magnitude", result.magnitude, peak / LARGEST_PIXEL, (white // 2, white))
+    components = zip(
+        result.velocity, result.component_names(), result.directions, result.velocity_range_cm_s, strict=True
+    )
+    for velocity, name, direction, encoded_cm_s in components:
+        # The stored range widens to hold the fastest voxel, which on the positive side has one step less.
+        fastest_cm_s = max(-float(velocity.min()), float(velocity.max()) * ZERO_PIXEL / (LARGEST_PIXEL - ZERO_PIXEL))
+        range_cm_s = math.ceil(max(fastest_cm_s, round(encoded_cm_s, 3)))
+        yield Series(
+            f"flow velocity {name}", velocity, range_cm_s / ZERO_PIXEL, (0, 2 * range_cm_s), range_cm_s, direction, name
+        )
+
+
+def comments(result: Result) -> list[str]:
+    applied = dict.fromkeys(entry["name"] for entry in result.attributes["corrections"] if entry["applied"])
+    corrected = [f"Corrections applied: {', '.join(applied)}"] if applied else []
+    return ["Research use only", *result.attributes["warnings"], *corrected, *result.attributes["notes"]]

@@ -1,0 +1,55 @@
+"""A VTK time series for ParaView, in LPS. Lengths are mm, times s and ``velocity`` mm/s, as pathline tracers need."""
+
+import base64
+import struct
+from pathlib import Path
+from xml.etree.ElementTree import Element, ElementTree, SubElement
+
+import numpy as np
+
+from flowinfer.runtime.result import Result
+
+
+def write_vtk(result: Result, folder: Path) -> None:
+    """Structured grids, which state every point: some readers and filters ignore the orientation of an image."""
+    (folder / "flow-vtk").mkdir()
+    shape = result.mask.shape
+    # The first axis runs backwards in a left-handed slab, whose cells would otherwise have negative volumes.
+    x = slice(None, None, 1 if np.linalg.det(result.affine) > 0 else -1)
+    points = np.tensordot(result.affine[:3], [*np.indices(shape)[::-1], np.ones(shape)], 1)
+    extent = " ".join(f"0 {size - 1}" for size in shape[::-1])
+    series = Element("VTKFile", type="Collection", version="1.0")
+    collection = SubElement(series, "Collection")
+    for frame, time_ms in enumerate(result.times_ms):
+        root = Element("VTKFile", type="StructuredGrid", version="1.0", byte_order="LittleEndian", header_type="UInt64")
+        piece = SubElement(SubElement(root, "StructuredGrid", WholeExtent=extent), "Piece", Extent=extent)
+        _add_array(SubElement(piece, "Points"), "points", points[..., x])
+        data = SubElement(piece, "PointData", Scalars="magnitude")
+        for name, values in _arrays(result, frame).items():
+            _add_array(data, name, values[..., x])
+        if len(result.velocity) == 3:
+            data.set("Vectors", "velocity")
+        name = f"flow-vtk/flow_{frame:03}.vts"
+        ElementTree(root).write(folder / name, "utf-8", xml_declaration=True)
+        SubElement(collection, "DataSet", timestep=str(time_ms / 1000 if result.frame_ms else frame), file=name)
+    ElementTree(series).write(folder / "flow.pvd", "utf-8", xml_declaration=True)
+
+
+def _arrays(result: Result, frame: int) -> dict[str, np.ndarray]:
+    """Each is ``(components, Z, Y, X)``. Components that were not measured are not made up."""
+    arrays = {"magnitude": result.magnitude[None, frame], "mask": result.mask[None]}
+    velocity = result.velocity[:, frame]
+    if len(velocity) == 3:
+        arrays |= {"velocity": 10 * velocity, "speed_cm_s": np.linalg.norm(velocity, axis=0, keepdims=True)}
+    else:
+        for number, name in enumerate(result.component_names()):
+            arrays[f"velocity_{number}_{name.replace(' ', '_')}_cm_s"] = velocity[None, number]
+    return arrays | {"pcmra": result.pcmra[None]} if len(velocity) else arrays
+
+
+def _add_array(parent: Element, name: str, values: np.ndarray) -> None:
+    data = np.moveaxis(values, 0, -1).astype("<f4").tobytes()
+    array = SubElement(
+        parent, "DataArray", type="Float32", Name=name, NumberOfComponents=str(len(values)), format="binary"
+    )
+    array.text = base64.b64encode(struct.pack("<Q", len(data)) + data).decode()

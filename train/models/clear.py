@@ -1,0 +1,239 @@
+"""CLEAR: least squares with a learned, weakly convex fields-of-experts regulariser.
+
+    f(x) = |A x - y|^2 / 2 + lambda / 4 sum_b sum psi(|W_b x|)
+    psi(r) = (H(beta alpha r) / beta - H(alpha r)) / alpha^2
+
+H is Huber's function. The paper minimises f by nmAPG, whose line search and stopping test cannot be exported. The
+exported form takes a fixed number of nonlinear conjugate-gradient steps on the same f. Each step's length minimises a
+quadratic that lies above f, so f never rises.
+"""
+
+import math
+from itertools import pairwise
+from typing import Annotated, Literal
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from scipy.interpolate import CubicSpline
+from torch import Tensor, nn
+from torch.nn.functional import huber_loss
+
+from flowinfer.train.example import Example
+from flowinfer.train.layers.branches import BRANCHES, Convolution, complex_kernel, fold, unfold
+from flowinfer.train.layers.splines import piecewise_linear
+from flowinfer.train.losses import weighted_mean
+from flowinfer.train.method import Method
+from flowinfer.train.nmapg import nmapg
+from flowinfer.train.operators import Problem
+from flowinfer.train.repeat import repeat
+
+WIDTHS = (1, 2, 4, 16)
+FILTERS = WIDTHS[-1]
+KNOTS = 5
+INVERSE_RATES = (1 / 51, 1 / 9)
+PER_IMAGE = (1, 3, 4, 5)
+"""The axes of one slab's encoding, which is a problem of its own."""
+# A natural cubic spline is linear in its knots, so this matrix tabulates any.
+_SPLINE_TABLE = CubicSpline(range(KNOTS), np.eye(KNOTS), bc_type="natural")(np.linspace(0, KNOTS - 1, 65))
+
+
+class Model(Method):
+    readout_halo = 4
+    bytes_per_voxel_frame = 3000
+
+    def __init__(
+        self,
+        *,
+        iterations: PositiveInt = 40,
+        trained_through: Literal["nmapg", "unrolled"] = "nmapg",
+        tolerance: PositiveFloat = 1e-2,
+        max_beta: Annotated[float, Field(gt=1)] = 1e4,
+        as_released: bool = False,
+    ) -> None:
+        """A low ``max_beta`` keeps f well conditioned, so that few ``iterations`` reach its minimum. ``as_released``
+        follows the authors' code, not their paper, in the spline on R, the norm of W and the range of beta.
+        """
+        super().__init__()
+        self.iterations, self.trained_through, self.tolerance = iterations, trained_through, tolerance
+        self.strength = nn.Parameter(torch.zeros(()))
+        self.branches = nn.ModuleDict({name: Branch(max_beta, as_released) for name in BRANCHES})
+
+    def solve(self, problem: Problem) -> Tensor:
+        return Objective(self, problem).descend(self.iterations)
+
+    def solve_as_published(self, problem: Problem) -> Tensor:
+        return self.solve_by_nmapg(problem)[0]
+
+    def solve_by_nmapg(self, problem: Problem) -> tuple[Tensor, float]:
+        """The images and the solver's last Lipschitz constant. All slabs and encodings share its steps."""
+        with torch.no_grad():
+            objective = Objective(self, problem)
+            return nmapg(
+                lambda images: float(objective.value(images)),
+                objective.gradient,
+                problem.first_images(),
+                self.tolerance,
+            )
+
+    def solve_for_training(self, problem: Problem, example: Example) -> Tensor:
+        """Jacobian-free backpropagation: only one step from the solution carries gradients."""
+        with torch.no_grad():
+            if self.trained_through == "nmapg":
+                images, lipschitz = self.solve_by_nmapg(problem)
+            else:
+                images, lipschitz = self.solve(problem), 1.0
+        return images - Objective(self, problem).gradient(images) / lipschitz
+
+    def loss(self, example: Example, step: int, *, vessel_weight: NonNegativeFloat = 0) -> Tensor:
+        """The squared error, summed over voxels."""
+        error = (self.estimate(example) - example.target).abs().square()
+        return weighted_mean(error, 1 + vessel_weight * example.vessels) * error[0].numel()
+
+
+class Branch(nn.Module):
+    """Kernels hold the real part, then the imaginary."""
+
+    def __init__(self, max_beta: float, as_released: bool) -> None:
+        super().__init__()
+        self.max_beta, self.as_released = max_beta, as_released
+        self.kernels = nn.ParameterList(
+            torch.randn(2, outputs, inputs, 3, 3, 3) / math.sqrt(6 * 27 * inputs)
+            for inputs, outputs in pairwise(WIDTHS)
+        )
+        self.log_beta = nn.Parameter(torch.ones(()))
+        self.scale_knots = nn.Parameter(torch.zeros(FILTERS, KNOTS))
+        self._frozen_norm: float | None = None
+
+    def train(self, mode: bool = True) -> "Branch":
+        """ONNX has no FFT that GPUs run, so outside training the norm is fixed here."""
+        self._frozen_norm = None if mode else self._norm()
+        return super().train(mode)
+
+    def _layers(self, norm: float = 1.0) -> list[Convolution]:
+        first, second, third = self.kernels
+        kernels = (first - first.mean((2, 3, 4, 5), keepdim=True)) / norm, second, third
+        return [Convolution(complex_kernel(kernel[0], kernel[1]), 3) for kernel in kernels]
+
+    def layers(self) -> list[Convolution]:
+        """Together they are W."""
+        return self._layers(self._frozen_norm or self._norm())
+
+    @torch.no_grad()
+    def impulse_response(self, centre: int = 3) -> Tensor:
+        """Complex ``(FILTERS, 7, 7, 7)``, before W is normalised."""
+        values = torch.zeros(1, 7, 2, 7, 7, device=self.log_beta.device)
+        values[0, centre, 0, centre, centre] = 1
+        for layer in self._layers():
+            values = layer.forward(values)
+        return torch.complex(*values[0].transpose(0, 1).chunk(2))
+
+    def _norm(self) -> float:
+        """The largest gain of W at any frequency. The authors' code cuts the response off, and so finds less."""
+        centre, size = (4, 7) if self.as_released else (3, 16)
+        spectrum = torch.fft.fftn(self.impulse_response(centre), (size,) * 3)
+        return float(spectrum.abs().square().sum(0).max().sqrt())
+
+    def beta(self) -> Tensor:
+        return self.log_beta.exp() if self.as_released else self.log_beta.abs().exp().clamp_max(self.max_beta)
+
+    def alpha(self, rate: Tensor) -> Tensor:
+        """``(FILTERS, 1, 1)``."""
+        knots = self.scale_knots
+        if self.as_released:
+            log_scale = knots[:, :1] + (knots[:, 1:2] - knots[:, :1]) / rate
+        else:
+            table = knots @ torch.tensor(_SPLINE_TABLE.T, dtype=knots.dtype, device=knots.device)
+            log_scale = piecewise_linear((1 / rate).expand(1, FILTERS, 1), table, *INVERSE_RATES)[0]
+        return (rate * log_scale.exp())[:, :, None]
+
+    def potential(self, size: Tensor, rate: Tensor) -> Tensor:
+        """psi of ``size (..., FILTERS, H, W)``."""
+        alpha, beta = self.alpha(rate), self.beta()
+        scaled = alpha * size
+        sharp, soft = (huber_loss(each, torch.zeros_like(each), reduction="none") for each in (beta * scaled, scaled))
+        return (sharp / beta - soft) / alpha.square()
+
+
+class Objective:
+    """f for one problem. Responses ``W_b x`` are ``(N D, 2, FILTERS, H, W)``."""
+
+    def __init__(self, model: Model, problem: Problem) -> None:
+        self._problem, self._weight = problem, model.strength.sigmoid() / len(BRANCHES)
+        self._branches: list[Branch] = list(model.branches.values())  # type: ignore[arg-type]
+        self._layers = [branch.layers() for branch in self._branches]
+        self._thresholds = [1 / branch.alpha(problem.rate) for branch in self._branches]
+
+    def _responses(self, images: Tensor) -> list[Tensor]:
+        responses = []
+        for name, (first, second, third) in zip(BRANCHES, self._layers, strict=True):
+            stacked = third.stacked(second.forward(first.forward(fold(self._problem.as_volumes(images), name))))
+            responses.append(stacked.reshape(-1, 2, FILTERS, stacked.shape[2], stacked.shape[3]))
+        return responses
+
+    @staticmethod
+    def _squares(response: Tensor) -> Tensor:
+        real, imag = (response * response).split(1, 1)
+        return real + imag
+
+    def _curvatures(self, responses: list[Tensor]) -> list[Tensor]:
+        """psi'(r) / r, which falls with r."""
+        curvatures = []
+        for branch, threshold, response in zip(self._branches, self._thresholds, responses, strict=True):
+            ratio = threshold / self._squares(response).clamp_min(1e-12).sqrt()
+            curvatures.append(torch.minimum(ratio, branch.beta()) - ratio.clamp_max(1.0))
+        return curvatures
+
+    def _regulariser_gradient(self, responses: list[Tensor], curvatures: list[Tensor], like: Tensor) -> Tensor:
+        volumes, parts = self._problem.as_volumes(like), []
+        for name, layers, response, curvature in zip(BRANCHES, self._layers, responses, curvatures, strict=True):
+            values, folded = (response * curvature).flatten(1, 2), fold(volumes, name)
+            for layer in layers[:0:-1]:
+                values = layer.adjoint(values, folded).flatten(0, 1)
+            parts.append(unfold(layers[0].adjoint(values, folded), name, volumes))
+        return self._weight * sum(parts[1:], parts[0]).flatten(4, 5)
+
+    def value(self, images: Tensor) -> Tensor:
+        problem = self._problem
+        potentials = [
+            branch.potential((self._squares(response) + 1e-12).sqrt(), problem.rate).sum()
+            for branch, response in zip(self._branches, self._responses(images - problem.start), strict=True)
+        ]
+        return (problem.sense.forward(images) - problem.data).square().sum() / 2 + self._weight * sum(potentials)
+
+    def gradient(self, images: Tensor) -> Tensor:
+        responses = self._responses(images - self._problem.start)
+        return self._problem.gradient(images) + self._regulariser_gradient(
+            responses, self._curvatures(responses), images
+        )
+
+    def descend(self, iterations: int) -> Tensor:
+        """Everything that is linear in the images is carried along, so a step applies A, W and their adjoints once."""
+        problem, sense = self._problem, self._problem.sense
+
+        def total(values: Tensor) -> Tensor:
+            return values.sum(PER_IMAGE, keepdim=True)
+
+        def step(
+            _: Tensor, images: Tensor, direction: Tensor, last: Tensor, data_gradient: Tensor, *responses: Tensor
+        ) -> tuple[Tensor, ...]:
+            curvatures = self._curvatures(list(responses))
+            gradient = data_gradient + self._regulariser_gradient(list(responses), curvatures, images)
+            kept = total(gradient * (gradient - last)) / total(last * last).clamp_min(1e-12)
+            direction = kept.clamp(0.0, 2.0) * direction - gradient
+            curved, changes = sense.normal(direction), self._responses(direction)
+            bending = [
+                (self._squares(change) * curvature).reshape(sense.slabs, 1, sense.encodings, 1, 1, -1)
+                for change, curvature in zip(changes, curvatures, strict=True)
+            ]
+            curvature = total(direction * curved) + self._weight * sum(total(each) for each in bending)
+            length = -total(gradient * direction) / curvature.clamp_min(1e-12)
+            moved = [
+                response + (change.reshape(sense.slabs, 1, sense.encodings, 1, 1, -1) * length).reshape(change.shape)
+                for response, change in zip(responses, changes, strict=True)
+            ]
+            return images + length * direction, direction, gradient, data_gradient + length * curved, *moved
+
+        images = problem.first_images()
+        nothing, responses = torch.zeros_like(images), self._responses(images - problem.start)
+        return repeat(iterations, step, images, nothing, nothing, problem.gradient(images), *responses)[0]

@@ -1,0 +1,195 @@
+"""FlowMoDL and plain MoDL: a denoiser of all encodings together, in turn with conjugate gradients on
+
+|A x - y|^2 + lambda |x - D(x)|^2
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import conv2d, softplus
+from torch.utils.checkpoint import checkpoint
+
+from flowinfer.train.example import Example
+from flowinfer.train.layers.padding import edge_padded
+from flowinfer.train.losses import cosine_distance, flow_phase, length, weighted_mean
+from flowinfer.train.method import Method
+from flowinfer.train.operators import Problem, conjugate_gradients, padded_encodings
+
+ENCODINGS = 4
+CHANNELS = 2 * ENCODINGS
+FIRST_LAMBDA = 0.05
+OUTSIDE_ROI_WEIGHT = 0.1
+
+
+class Model(Method):
+    max_encodings = ENCODINGS
+    readout_halo = 3
+
+    def __init__(
+        self,
+        *,
+        cascades: PositiveInt = 8,
+        width: PositiveInt = 64,
+        blocks: PositiveInt = 4,
+        cg_steps: PositiveInt = 10,
+        conditioned: bool = True,
+        modl: bool = False,
+        mixed_precision: bool = False,
+        checkpointing: bool = False,
+    ) -> None:
+        """``modl`` shares one spatial denoiser among the cascades. The last two act in training only."""
+        super().__init__()
+        self.count, self.cg_steps, self.modl = cascades, cg_steps, modl
+        self.mixed_precision, self.checkpointing = mixed_precision, checkpointing
+        self.bytes_per_voxel_frame = 2500 + 24 * width
+        self.cascades = nn.ModuleList(
+            [_Cascade(_SpatialDenoiser(width), conditioned=False)]
+            if modl
+            else (_Cascade(_Denoiser(width, blocks, conditioned), conditioned) for _ in range(cascades))
+        )
+
+    def solve(self, problem: Problem) -> Tensor:
+        return list(self._iterates(problem))[-1]
+
+    def _iterates(self, problem: Problem) -> Iterator[Tensor]:
+        images = problem.first_images()
+        for number in range(self.count):
+            arguments = (self.cascades[0 if self.modl else number], images, problem)
+            if self.checkpointing and self.training:
+                images = checkpoint(self._advance, *arguments, use_reentrant=False)
+            else:
+                images = self._advance(*arguments)
+            yield images
+
+    def _advance(self, cascade: "_Cascade", images: Tensor, problem: Problem) -> Tensor:
+        volumes = problem.as_volumes(padded_encodings(images - problem.start, ENCODINGS)).transpose(2, 3)
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.mixed_precision and self.training):
+            change = cascade.denoiser(volumes.flatten(2, 3), problem.rate)
+        change = change.float().reshape(volumes.shape).transpose(2, 3)[:, :, : images.shape[2]]
+        denoised = images + change.flatten(4, 5)
+        weight = cascade.weight(problem.rate)
+        return conjugate_gradients(
+            lambda direction: problem.sense.normal(direction) + weight * direction,
+            denoised,
+            -problem.gradient(denoised),
+            self.cg_steps,
+            (1, 2, 3, 4, 5),
+        )
+
+    def loss(
+        self,
+        example: Example,
+        step: int,
+        *,
+        velocity: NonNegativeFloat = 0.1,
+        relative: NonNegativeFloat = 0.1,
+        angle: NonNegativeFloat = 0.1,
+        velocity_from_step: NonNegativeInt = 0,
+        angle_from_step: NonNegativeInt = 0,
+        ramp_steps: PositiveInt = 1,
+        depth_decay: NonNegativeFloat = 1e-4,
+    ) -> Tensor:
+        """Every cascade is supervised, the earlier ones less as training goes on. MoDL has the mean squared error."""
+        problem, target, roi = Problem(**example.inputs), example.target, example.roi
+        iterates = [problem.as_complex(images) for images in self._iterates(problem)]
+        if self.modl:
+            return (iterates[-1] - target).abs().square().mean()
+        velocity, relative, angle = (
+            weight * min(max((step + 1 - start) / ramp_steps, 0), 1)
+            for weight, start in (
+                (velocity, velocity_from_step),
+                (relative, velocity_from_step),
+                (angle, angle_from_step),
+            )
+        )
+        to_cm_s = example.venc_cm_s[:, None, None, None, None] / math.pi
+        true = to_cm_s * flow_phase(target)
+
+        def term(images: Tensor) -> Tensor:
+            loss = weighted_mean((images - target).abs(), roi.clamp_min(OUTSIDE_ROI_WEIGHT))
+            if len(images) == 1 or not roi.any():
+                return loss
+            found = to_cm_s * flow_phase(images)
+            speed_error = (roi * (length(true) - length(found)).square()).sum() / (roi * true.square()).sum().add(1e-8)
+            loss = loss + velocity * weighted_mean((found - true).abs(), roi) + relative * (speed_error + 1e-8).sqrt()
+            return loss + angle * weighted_mean(cosine_distance(found, true, 1e-8), roi)
+
+        return torch.stack(
+            [math.exp(-depth_decay * step * back) * term(images) for back, images in enumerate(iterates[::-1])]
+        ).sum()
+
+
+def _zero_ended_mlp(hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(1, hidden), nn.ReLU(), _zeroed(nn.Linear(hidden, outputs)))
+
+
+def _zeroed(layer: nn.Module) -> nn.Module:
+    for values in layer.parameters():
+        nn.init.zeros_(values)
+    return layer
+
+
+class _Spatial(nn.Conv3d):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 3)
+
+    def forward(self, volumes: Tensor) -> Tensor:
+        return super().forward(edge_padded(edge_padded(edge_padded(volumes, 4), 3), 2))
+
+
+class _Cascade(nn.Module):
+    def __init__(self, denoiser: nn.Module, conditioned: bool) -> None:
+        super().__init__()
+        self.denoiser = denoiser
+        self.lam_raw = nn.Parameter(torch.tensor(math.log(math.expm1(FIRST_LAMBDA))))
+        self.lam_mlp = _zero_ended_mlp(8, 1) if conditioned else None
+
+    def weight(self, rate: Tensor) -> Tensor:
+        return softplus(self.lam_raw if self.lam_mlp is None else self.lam_raw + self.lam_mlp(rate.log()))
+
+
+class _Denoiser(nn.Module):
+    """Convolutions in space and in time by turns, modulated by R. Gives the change to ``(B, T, CHANNELS, X, Z, Y)``."""
+
+    def __init__(self, width: int, blocks: int, conditioned: bool) -> None:
+        super().__init__()
+        self.width = width
+        self.head = _Spatial(CHANNELS, width)
+        self.blocks = nn.ModuleList(
+            nn.ModuleDict({"spatial": _Spatial(width, width), "temporal": nn.Conv1d(width, width, 5)})
+            for _ in range(blocks)
+        )
+        self.tail = _zeroed(_Spatial(width, CHANNELS))
+        self.cond_mlp = _zero_ended_mlp(16, 2 * width) if conditioned else None
+
+    def forward(self, volumes: Tensor, rate: Tensor) -> Tensor:
+        gain, offset = 1.0, 0.0
+        if self.cond_mlp is not None:
+            film = self.cond_mlp((rate.log() - math.log(30)) / (math.log(5) / 2))[:, None, None, None]
+            gain, offset = 1 + film[: self.width], film[self.width :]
+        hidden = self.head(volumes.flatten(0, 1)) * gain + offset
+        for block in self.blocks:
+            spatial, temporal = block.children()
+            frames = spatial(hidden).relu().reshape(volumes.shape[0], volumes.shape[1], self.width, -1).transpose(1, 2)
+            mixed = conv2d(frames, temporal.weight[..., None], temporal.bias, padding=(2, 0))
+            hidden = (hidden + mixed.transpose(1, 2).reshape(hidden.shape)).relu() * gain + offset
+        return self.tail(hidden)
+
+
+class _SpatialDenoiser(nn.Module):
+    """MoDL's, which predicts the noise of each frame."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        widths = [CHANNELS, *[width] * 4, CHANNELS]
+        self.convs = nn.ModuleList(map(_Spatial, widths, widths[1:]))
+        self.norms = nn.ModuleList(map(nn.BatchNorm3d, widths[1:]))
+
+    def forward(self, volumes: Tensor, rate: Tensor) -> Tensor:
+        hidden = volumes.flatten(0, 1)
+        for number, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
+            hidden = norm(conv(hidden.relu() if number else hidden))
+        return -hidden
