@@ -1,45 +1,79 @@
-"""Accuracy of the default model:  python benchmarks/accuracy.py [DATA]"""
+"""Accuracy of one model:  python benchmarks/accuracy.py [DATA [MODEL]]"""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from reference_cases import IN_VIVO_VENC_CM_S, in_vivo_scan, peak_flow_errors, score_thorax
+import numpy as np
+from reference_cases import in_vivo_images, in_vivo_scan, peak_flow_errors, score_thorax
+from stress_set import CASES, VENC_CM_S, stress_scan
 
-from flowinfer.runtime import reconstruct
-from flowinfer.train.scores import VelocityScores, score_velocity
+from flowinfer.runtime import flow_through_plane, reconstruct
+from flowinfer.train.scores import VelocityScores, flow_phase, score_velocity
 from flowinfer.train.simulation.aorta_scan import simulate_scan
 from flowinfer.train.simulation.protocol import Pattern, Protocol
 
+AORTA_PLANES = (((-4, -34, 15), (0, 0, 1)), ((0, 0, 79), (0.12, 1, 0)), ((4, 34, 0), (0, 0, -1)))
+"""Point and normal in the phantom's ascending aorta, arch and descending aorta."""
 
-def describe(scores: VelocityScores) -> str:
-    return f"RelErr {scores.relative_error:.3f}, slope {scores.slope:.3f}, AngErr {scores.angle_deg:.1f}"
+
+def describe(scores: VelocityScores, nrmse: float | None = None) -> str:
+    text = f"RelErr {scores.relative_error:.3f}, slope {scores.slope:.3f}, AngErr {scores.angle_deg:.1f}"
+    return text if nrmse is None else f"{text}, nRMSE {nrmse:.3f}"
 
 
-def phantom() -> None:
-    for rate in (2, 10, 30, 50):
-        scan, truth = simulate_scan(Protocol(matrix=(24, 84, 24), frames=20, rate=rate, seed=rate))
-        velocity = reconstruct(scan).velocity
+def phantom(model: str) -> None:
+    for rate in (10, 30, 50):
+        scan, truth = simulate_scan(Protocol(matrix=(56, 84, 24), frames=20, rate=rate, seed=rate, offset_cm_s=2))
+        result = reconstruct(scan, model=model)
         print(
             f"phantom, R = {rate}:",
-            describe(score_velocity(velocity[:, :, truth.roi], truth.velocity[:, :, truth.roi])),
+            describe(score_velocity(*(each[:, :, truth.roi] for each in (result.velocity, truth.velocity)))),
         )
-
-
-def reference_data(data: Path) -> None:
-    for name, maps in (("estimated", None), ("true", data / "thorax" / "maps.npy")):
-        scores, nrmse = score_thorax(reconstruct(data / "thorax" / "scan.h5", coil_maps=maps).images, data)
-        print(f"thorax, {name} maps: {describe(scores)}, nRMSE {nrmse:.3f}")
-    for pattern in (Pattern.KT_GAUSSIAN, Pattern.INTERLEAVED):
-        for seed in range(3):
-            scan, velocity = in_vivo_scan(data, pattern, 8, seed)
-            errors = peak_flow_errors(reconstruct(scan, venc=IN_VIVO_VENC_CM_S, directions="slice"), velocity)
+        for point, normal in AORTA_PLANES:
+            found, true = (
+                flow_through_plane(each, point, 17, normal).summary()
+                for each in (result, replace(result, velocity=truth.velocity))
+            )
             print(
-                f"in vivo, {pattern}, seed {seed}: peak flow",
-                *(f"{name} {error:+.1%}" for name, error in errors.items()),
+                " ",
+                ", ".join(
+                    f"{name} {found[name] / true[name] - 1:+.1%}" for name in ("net_volume_ml", "peak_velocity_cm_s")
+                ),
             )
 
 
+def stress(model: str) -> None:
+    for name in CASES:
+        figures = []
+        for rate in (10, 30):
+            scan, images, lumen = stress_scan(name, rate)
+            solved = reconstruct(scan, model=model, directions="none").images
+            found, true = (
+                np.linalg.norm(flow_phase(each[:, :, lumen]), axis=0) * VENC_CM_S / np.pi for each in (solved, images)
+            )
+            peaks = [each.reshape(len(each), -1, lumen.shape[2]).max((0, 1)).mean() for each in (found, true)]
+            figures.append(
+                f"R = {rate}: peak {peaks[0]:.1f} of {peaks[1]:.0f}, rms {np.sqrt(np.square(found - true).mean()):.1f}"
+            )
+        print(f"{name} (cm/s): {'; '.join(figures)}")
+
+
+def reference_data(data: Path, model: str) -> None:
+    for name, maps in (("estimated", None), ("true", data / "thorax" / "maps.npy")):
+        images = reconstruct(data / "thorax" / "scan.h5", model=model, coil_maps=maps).images
+        print(f"thorax, {name} maps: {describe(*score_thorax(images, data))}")
+    images = in_vivo_images(data)
+    for pattern in (Pattern.KT_GAUSSIAN, Pattern.INTERLEAVED):
+        for seed in range(3):
+            result = reconstruct(in_vivo_scan(images, pattern, 8, seed)[0], model=model, directions="none")
+            errors = (f"{name} {error:+.1%}" for name, error in peak_flow_errors(result, images).items())
+            print(f"in vivo, {pattern}, seed {seed}: peak flow", *errors)
+
+
 if __name__ == "__main__":
+    chosen = sys.argv[2] if sys.argv[2:] else "default"
     if sys.argv[1:]:
-        reference_data(Path(sys.argv[1]))
-    phantom()
+        reference_data(Path(sys.argv[1]), chosen)
+    stress(chosen)
+    phantom(chosen)

@@ -14,7 +14,7 @@ from flowinfer.runtime.readouts import RawScan
 from flowinfer.train.evaluation import Case
 from flowinfer.train.loop import train
 from flowinfer.train.recipe import Recipe, load_recipe
-from flowinfer.train.simulation.aorta_scan import Truth, simulate_scan
+from flowinfer.train.simulation.aorta_scan import Truth, simulate_scan, standard_geometry
 from flowinfer.train.simulation.protocol import Pattern, Protocol
 from flowinfer.train.torch_engine import TorchModel
 
@@ -28,8 +28,12 @@ def changed(recipe: Recipe, **tables: dict) -> Recipe:
     return recipe.model_copy(update={name: getattr(recipe, name) | table for name, table in tables.items()})
 
 
+def simulate(protocol: Protocol, seed: int) -> tuple[RawScan, Truth]:
+    return simulate_scan(replace(protocol, seed=seed), standard_geometry(protocol.matrix, thin=True))
+
+
 def compare(folder: Path, twins: dict[str, Recipe], protocol: Protocol, rates: list[float], pattern: Pattern) -> None:
-    simulated: list[tuple[RawScan, Truth]] = [simulate_scan(replace(protocol, seed=seed)) for seed in (0, 1)]
+    simulated = [simulate(protocol, seed) for seed in (0, 1)]
     cases = [Case.of("phantom", scan, truth.maps, truth.images, truth.roi) for scan, truth in simulated]
     for name, recipe in twins.items():
         train(recipe.model_copy(update={"validation_examples": 0}), folder / f"{name}.pt", lambda line: None)
@@ -50,10 +54,25 @@ def flowmodl(folder: Path) -> None:
     compare(folder, twins, SLAB, [10, 50], Pattern.KT_GAUSSIAN)
 
 
-def jssl(folder: Path) -> None:
+def shifted_scans(folder: Path) -> list[str]:
+    """A site's own undersampled scans; those that are scored have other coils, texture and noise."""
     scans = [str(folder / f"shifted-{seed}.h5") for seed in (10, 11, 12)]
     for seed, path in enumerate(scans, 10):
-        write_hdf5(simulate_scan(replace(SHIFTED, pattern=Pattern.KT_GAUSSIAN, rate=20, seed=seed))[0], Path(path))
+        write_hdf5(simulate(replace(SHIFTED, pattern=Pattern.KT_GAUSSIAN, rate=20), seed)[0], Path(path))
+    return scans
+
+
+def default(folder: Path) -> None:
+    recipe = load_recipe("self-supervised").shortened(100)
+    twins = {
+        "default-supervised": recipe,
+        "default-joint": recipe.model_copy(update={"self_supervised_data": shifted_scans(folder)}),
+    }
+    compare(folder, twins, SHIFTED, [20], Pattern.KT_GAUSSIAN)
+
+
+def jssl(folder: Path) -> None:
+    scans = shifted_scans(folder)
     recipe = load_recipe("jssl", start_from="jssl", seed=1, learning_rate=5e-4, matrix_learning_rate=3e-3).shortened(60)
     joint = load_recipe("jssl-paper").self_supervision
     twins = {
@@ -72,5 +91,6 @@ def cmag(folder: Path) -> None:
 
 if __name__ == "__main__":
     Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
-    for claim in sys.argv[2:] or ["flowmodl", "jssl", "cmag"]:
-        {"flowmodl": flowmodl, "jssl": jssl, "cmag": cmag}[claim](Path(sys.argv[1]))
+    claims = {"flowmodl": flowmodl, "jssl": jssl, "cmag": cmag, "default": default}
+    for claim in sys.argv[2:] or claims:
+        claims[claim](Path(sys.argv[1]))

@@ -6,11 +6,10 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from flowinfer.runtime.engine import load_model
 from flowinfer.runtime.fourier import TINY
 from flowinfer.runtime.machine import core_count
-from flowinfer.runtime.settings import Settings
-from flowinfer.runtime.solvers import solve_slab
+from flowinfer.runtime.model import load_model
+from flowinfer.runtime.solvers import Learned
 from flowinfer.train.simulation.random_scan import extreme_slab
 
 
@@ -18,7 +17,8 @@ def trial(seed: int) -> tuple[bool, bool, float, float]:
     """Whether the images are finite and pass the check, their residual, and their peak over the largest sample."""
     with threadpool_limits(1):
         slab = extreme_slab(np.random.default_rng([2, seed]))
-        images, fit = solve_slab(slab.samples, None, slab.sampling, load_model(Settings()))
+        solver = Learned(slab.sampling, *slab.samples.shape[:2], load_model("default"))
+        ((images, fit),) = solver.solve([(slab.samples, None)])
     peak = float(np.abs(images).max()) / max(float(np.abs(slab.samples).max()), TINY)
     return bool(np.isfinite(images).all()), fit.is_sound, (fit.residual / (fit.data or 1)) ** 0.5, peak
 

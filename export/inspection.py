@@ -24,12 +24,13 @@ def describe(name: str) -> dict[str, object]:
         model = load_model(name)
         parts = subgraphs(onnx.load_from_string(model.graph).graph)
         operators = Counter(node.op_type for part in parts for node in part.node)
+        error = model.self_check.require_passed(model.engine("cpu"), model.info.half_precision)
         return model.info.model_dump() | {
             "sha256": model.sha256,
             "bytes": len(model.graph),
             "nodes": operators.total(),
             "operators": ", ".join(f"{kind} {count}" for kind, count in operators.most_common()),
-            "self-check on the CPU": f"{model.self_check.require_passed(model.engine('cpu'), model.info.half_precision):.1e}",
+            "self-check on the CPU": f"{error:.1e}",
         }
     checkpoint = load_checkpoint(name)
     return checkpoint.info().model_dump() | {

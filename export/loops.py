@@ -32,7 +32,7 @@ def _roll_up(graph: GraphProto, nodes: list[NodeProto], loop: int) -> list[NodeP
         {_attribute(node, "slot"): node for node in markers if node.op_type == kind} for kind in ("Enter", "Leave")
     )
     varying, results = {node.output[0] for node in enter.values()}, {node.output[0] for node in leave.values()}
-    before, body, after = [], [], []
+    before, body, after = (list[NodeProto]() for _ in range(3))
     for node in nodes:
         if any(node is marker for marker in markers):
             continue
@@ -71,7 +71,7 @@ def _set_nodes(graph: GraphProto, nodes: list[NodeProto]) -> None:
 
 
 def _sink_initializers(graph: GraphProto) -> None:
-    """Move weights into the one loop that reads them: ONNX Runtime tunes a convolution only if they are in its graph."""
+    """Move weights into the one loop that reads them: ONNX Runtime tunes a convolution only if they are beside it."""
     reads = [(node, _reads(node)) for node in graph.node]
     for tensor in list(graph.initializer):
         readers = [node for node, names in reads if tensor.name in names]

@@ -77,8 +77,9 @@ class Session:
         else:
             about = results[-1].attributes
             outcome = (
-                f"done, chain {self._request.chain_name}, {len(results)} x {results[-1].images.shape}, R {about['rate']:.1f}, "
-                f"{about['model']}, residual {about['data_residual']:.3f}, {len(about['warnings'])} warning(s), "
+                f"done, chain {self._request.chain_name}, {len(results)} x {results[-1].images.shape}, "
+                f"R {about['rate']:.1f}, {about['model']} on {about['engine']}, residual {about['data_residual']:.3f}, "
+                f"{len(about['warnings'])} warning(s), "
                 f"last image {time.perf_counter() - self._received:.2f} s after the last readout"
             )
             del results

@@ -67,7 +67,7 @@ def main(
         for scan, folder in zip(scans, folders, strict=True)
     ]
     if inspect:
-        sys.exit(int(not all([_inspect(job, draw=output is not None) for job in jobs])))
+        sys.exit(int(sum(_inspect(job, draw=output is not None) for job in jobs) < len(jobs)))
     if is_cohort:
         sys.exit(int(not _run_cohort(jobs, output or Path(), scheduler)))
     with _naming(jobs[0]):
@@ -96,11 +96,11 @@ def _run_one(job: Job) -> None:
         about = result.attributes
         click.echo(
             f"{result.series_name + ': ' if len(results) > 1 else ''}(V, T, Z, Y, X) = {result.images.shape}, "
-            f"R = {about['rate']:.1f}, {about['model']} on {about['engine']}, data residual {about['data_residual']:.3f}"
+            f"R = {about['rate']:.1f}, {about['model']} on {about['engine']}, "
+            f"data residual {about['data_residual']:.3f}"
         )
-    click.echo(
-        f"Wrote {', '.join(dict.fromkeys(path.name for path in paths))} into {click.format_filename(job.folder)}"
-    )
+    names = dict.fromkeys(path.name for path in paths)
+    click.echo(f"Wrote {', '.join(names)} into {click.format_filename(job.folder)}")
     timings_s, now = results[0].timings_s, time.perf_counter()
     timings_s = {"start": solved[0] - started - sum(timings_s.values())} | timings_s | {"write": now - solved[0]}
     click.echo(

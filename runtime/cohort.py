@@ -6,7 +6,7 @@ import json
 import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -141,7 +141,7 @@ def run_on_dask(jobs: Sequence[Job], scheduler: str) -> Iterator[Outcome]:
         for future in as_completed(futures, loop=client.loop):
             name = str(futures[future].source)
             try:
-                yield Outcome(**asdict(future.result()) | {"scan": name})
+                yield replace(future.result(), scan=name)
             except Exception as error:  # It killed every worker that took it, or the cluster is gone.
                 yield Outcome(name, "failed", messages=[f"on the cluster: {type(error).__name__}"])
 

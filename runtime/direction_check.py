@@ -32,11 +32,10 @@ class DirectionCheck:
 def check_directions(
     velocity: np.ndarray, signal: np.ndarray, affine: np.ndarray, directions: tuple[str, ...], axes: np.ndarray
 ) -> DirectionCheck | None:
-    """For an LPS ``velocity (3, T, Z, Y, X)`` that was decoded with ``directions``. None if there is too little flow."""
+    """For an LPS ``velocity (3, T, Z, Y, X)`` that was decoded with ``directions``. None if too little flows."""
     if len(velocity) != 3 or min(signal.shape) < 4 or not signal.any():
         return None
-    coarse = (..., *[slice(None, None, 2)] * 3)
-    energy = np.square(velocity[coarse] * signal[coarse]).sum((0, 2, 3, 4))
+    energy = np.square(velocity[..., ::2, ::2, ::2] * signal[::2, ::2, ::2]).sum((0, 2, 3, 4))
     jacobians = [_jacobians(velocity[:, frame] * signal, affine) for frame in np.argsort(energy)[-FRAMES:]]
     if (jacobian := np.concatenate(jacobians, 2)).shape[2] < MIN_VOXELS:
         return None

@@ -108,8 +108,8 @@ def flow_through_mask(result: Result, mask: np.ndarray, normal: Sequence[float] 
         if abs(cosine := facing @ _vector(normal, "the normal")) <= 0.1 * np.linalg.norm(normal):
             raise FlowError("the normal lies in the mask's plane; it must point to one side of it")
         facing = facing * np.sign(cosine)
-    area_cm2 = by_frame[(..., *points)] * result.voxel_mm.prod() / result.voxel_mm[2 - thin[0]] / 100
-    return _flow(result, result.velocity[(..., *points)], area_cm2, facing, is_free=normal is None)
+    area_cm2 = by_frame[:, by_frame.any(0)] * result.voxel_mm.prod() / result.voxel_mm[2 - thin[0]] / 100
+    return _flow(result, result.velocity[:, :, by_frame.any(0)], area_cm2, facing, is_free=normal is None)
 
 
 def _flow(result: Result, velocity: np.ndarray, area_cm2: np.ndarray, normal: np.ndarray, *, is_free: bool) -> Flow:

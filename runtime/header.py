@@ -59,7 +59,9 @@ class Header:
 
     def __init__(self, xml: bytes) -> None:
         # Some producers count a closing NUL into the text.
-        self._root = parse_xml(xml.partition(b"\0")[0], "the ISMRMRD header")
+        text = xml.partition(b"\0")[0]
+        # The Python library declares ASCII, whatever names are put in later.
+        self._root = parse_xml(text.replace(b'encoding="ascii"', b'encoding="utf-8"', 1), "the ISMRMRD header")
         if self._root.tag.rpartition("}")[2] != "ismrmrdHeader":
             raise FlowError("the header's root element is not ismrmrdHeader, so this is not an ISMRMRD scan")
 

@@ -31,5 +31,6 @@ def require_memory(size_bytes: float, purpose: str) -> None:
     """Refuse now what would end with the system killing the process."""
     if size_bytes > (free := free_bytes()):
         raise FlowError(
-            f"{purpose} needs about {size_bytes / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are free; check the sizes, or use a larger machine"
+            f"{purpose} needs about {size_bytes / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are free; check the "
+            "sizes, or use a larger machine"
         )

@@ -50,7 +50,7 @@ def main(
     from flowinfer.runtime.result import read_result
 
     loaded = read_result(result / "flow.h5" if result.is_dir() else result)
-    mask = _read_mask(mask_path, loaded) if mask_path else None
+    mask: Any = _read_mask(mask_path, loaded) if mask_path else None
     if point is not None and radius:
         flow = flow_through_plane(loaded, point, radius, normal, mask)
     else:

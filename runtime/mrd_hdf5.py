@@ -27,7 +27,7 @@ def open_hdf5(source: Path | BinaryIO) -> Iterator[list[RawScan]]:
             scans = [RawScan(bytes(np.ravel(group["xml"][()])[0]), _blocks(group["data"])) for group in groups]
         if not scans:
             raise FlowError(
-                "this HDF5 file holds no ISMRMRD raw data (a group with 'xml' and 'data'); convert the scanner's raw file"
+                "this HDF5 file holds no ISMRMRD raw data (a group with 'xml' and 'data'); convert the raw file"
             )
         yield scans
 

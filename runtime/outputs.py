@@ -50,7 +50,7 @@ def write_outputs(
     *,
     overwrite: bool = False,
 ) -> list[Path]:
-    """Write a result into ``folder``, or each of several into a folder there. Nothing appears unless all was written."""
+    """Write a result into ``folder``, or each of several into a folder there. All appear, or nothing does."""
     from concurrent.futures import ThreadPoolExecutor
 
     folder, names = Path(folder), format_names(formats)

@@ -35,7 +35,7 @@ class Result:
     velocity_range_cm_s: np.ndarray
     """``(D,)``, the largest value that the encoding can give each component without unwrapping."""
     velocity_noise_cm_s: np.ndarray
-    """``(D,)``, the scatter of static tissue from frame to frame; NaN where there is none."""
+    """``(D,)``, the standard deviation of a voxel's velocity; NaN if the scan has too few frames to tell."""
     pcmra: np.ndarray
     """float32 ``(Z, Y, X)``, the angiogram."""
     affine: np.ndarray

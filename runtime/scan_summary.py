@@ -57,18 +57,20 @@ def _joined(values: Iterable[float], separator: str = ", ", digits: int = 4) -> 
 def _header_lines(context: Context) -> Iterator[str]:
     header = context.header
     vendor = header.text("acquisitionSystemInformation/systemVendor")
-    yield f"Vendor: {quoted(vendor) if vendor else 'not stated'}; k-space is {'mirrored' if context.is_mirrored else 'standard'}"
+    convention = "mirrored" if context.is_mirrored else "standard"
+    yield f"Vendor: {quoted(vendor) if vendor else 'not stated'}; k-space is {convention}"
     for name, space in zip(("Encoded", "Recon"), header.spaces(), strict=True):
         yield f"{name} space: {_joined(space.matrix, ' x ')} over {_joined(space.fov_mm, ' x ')} mm"
     known = {name: value for name, value in header.user_parameters.items() if name.startswith(("VENC_", "VelocityDir"))}
-    yield f"In the header: {', '.join(f'{quoted(name)} = {quoted(value)}' for name, value in known.items()) or 'no VENC'}"
+    stated = ", ".join(f"{quoted(name)} = {quoted(value)}" for name, value in known.items())
+    yield f"In the header: {stated or 'no VENC'}"
 
 
 def _readout_lines(heads: list[np.ndarray], context: Context) -> Iterator[str]:
     if heads and len(head := joined_heads(heads)):
         samples, coils = (_joined(np.unique(head[name]), " or ") for name in ("number_of_samples", "active_channels"))
         yield f"Readouts: {len(head)}, of {samples} samples and {coils} coils"
-        counters = {name: head["idx"][name] for name in head["idx"].dtype.names if name != "user"}
+        counters = {name: head["idx"][name] for name in head["idx"].dtype.names or () if name != "user"}
         ranges = [f"{name} {values.min()}-{values.max()}" for name, values in counters.items() if values.any()]
         yield f"Counters: {', '.join(ranges) or 'all 0'}"
     yield f"Skipped: {', '.join(f'{count} {kind}' for kind, count in (+context.skipped).items()) or 'nothing'}"

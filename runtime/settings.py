@@ -155,7 +155,7 @@ class Settings:
         None,
         _number(int, 0, MAX_FRAMES),
         "N",
-        "Bin the readouts into N frames by their time stamps; 0 uses idx.phase. Default: the header's RetroGatedImages.",
+        "Bin the readouts into N frames by time; 0 uses idx.phase. Default: the header's RetroGatedImages.",
     )
     maxwell: bool = _setting(
         True, _switch, "on|off", "Correct Maxwell terms, where the header states them. Default: on."

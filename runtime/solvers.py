@@ -16,7 +16,7 @@ from flowinfer.runtime.residual import Fit
 from flowinfer.runtime.sampling import Sampling
 from flowinfer.runtime.sense import Sense, normalise_maps
 from flowinfer.runtime.settings import CG_SENSE, LLR, ZERO_FILLED
-from flowinfer.runtime.tiles import Tile, tiles_with_halo, windows
+from flowinfer.runtime.tiles import Tile, slabs_with_halo, strips, windows
 
 CG_STEPS = 30
 CG_DAMPING = 0.015
@@ -151,10 +151,12 @@ class Learned(Solver):
             "M": int(sampling.mask.sum(3).max()),
             "C": min(coils, MODEL_COILS) if info.scaling == "static-image" else coils,
         }
-        if partitions > 1 and info.readout_window:
+        if partitions == 1:
+            self.tiles = strips(readout, self._model_plane_bytes())
+        elif info.readout_window:
             self.tiles = windows(readout, info.readout_window)
-        elif partitions > 1 and info.readout_halo:
-            self.tiles = tiles_with_halo(readout, info.readout_halo, self._model_plane_bytes())
+        elif info.readout_halo:
+            self.tiles = slabs_with_halo(readout, info.readout_halo, self._model_plane_bytes())
         self._engine = choose_engine(model, engine, self._batch_size, passed_over)
         self.engine, self.batch = self._engine.name, self._batch_size(self._engine)
 

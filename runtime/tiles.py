@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 MAX_TILE_PLANES = 48
 MIN_KEPT_PLANES = 4
+STRIP_HALO = 6
 TILE_BYTES = 2e9
 """Fixed, and not the free memory, so that a result is the same on every machine."""
 
@@ -35,9 +36,20 @@ def windows(readout: int, width: int) -> list[Tile]:
     return [Tile.of(start, start + width) for start in range(readout - width + 1)]
 
 
-def tiles_with_halo(readout: int, halo: int, plane_bytes: int) -> list[Tile]:
-    """As few equally wide tiles as the memory allows, in which a kept position has ``halo`` others on each side."""
-    widest = max(min(int(TILE_BYTES // plane_bytes), MAX_TILE_PLANES), 2 * halo + MIN_KEPT_PLANES)
+def slabs_with_halo(readout: int, halo: int, plane_bytes: int) -> list[Tile]:
+    """For a 3D scan and a model that looks along the readout."""
+    return _tiles(readout, halo, min(int(TILE_BYTES // plane_bytes), MAX_TILE_PLANES))
+
+
+def strips(readout: int, line_bytes: int) -> list[Tile]:
+    """For a 2D scan: the whole of it, unless that is large."""
+    fits = readout * line_bytes <= TILE_BYTES
+    return _tiles(readout, STRIP_HALO, readout if fits else max(int(TILE_BYTES / 3 // line_bytes), 5 * STRIP_HALO))
+
+
+def _tiles(readout: int, halo: int, widest: int) -> list[Tile]:
+    """As few equally wide tiles as can be, in which a kept position has ``halo`` others on each side."""
+    widest = max(widest, 2 * halo + MIN_KEPT_PLANES)
     if readout <= widest:
         return [Tile.of(0, readout)]
     count = -((readout - 2 * halo) // -(widest - 2 * halo))

@@ -144,8 +144,8 @@ def _scheme_rows(settings: Settings, encodings: int) -> np.ndarray | None:
         )
     if settings.scheme_scale is None:
         raise FlowError(
-            f"sequences scale the {settings.scheme} scheme differently; add --scheme-scale S, where each direction adds "
-            "the phase +-S pi v / VENC (the Wisconsin tools use 0.3536 for balanced and 0.5774 for five-point)"
+            f"sequences scale the {settings.scheme} scheme differently; add --scheme-scale S, where each direction "
+            "adds the phase +-S pi v / VENC (the Wisconsin tools use 0.3536 for balanced and 0.5774 for five-point)"
         )
     return settings.scheme_scale * rows
 

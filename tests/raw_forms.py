@@ -143,12 +143,12 @@ def editing(edit):
 
 
 STAGES = [
-    {"Siemens": as_siemens},
     {
         "oversampling": lambda scan: with_encoded_space(edited(scan, oversample), x=2 * X),
         "oversampling that the header omits": editing(oversample),
         "oversampling that is already removed": lambda scan: with_encoded_space(scan, x=2 * X),
     },
+    {"Siemens": as_siemens},
     {"discarded samples": editing(add_discarded_samples)},
     {"reversed readouts": editing(reverse_alternate_lines)},
     {"averages": editing(repeat_with_opposite_errors)},

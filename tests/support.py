@@ -17,15 +17,16 @@ from flowinfer.runtime.mrd_messages import CLOSE
 from flowinfer.runtime.mrd_stream import messages_from_scan
 from flowinfer.runtime.readouts import Readouts
 from flowinfer.train.simulation.aorta_scan import simulate_scan, standard_geometry
+from flowinfer.train.simulation.coils import complex_noise
 from flowinfer.train.simulation.protocol import Protocol
 
 BIN = Path(sys.executable).parent
 
 
-def simulate(**choices):
-    """The aorta phantom in a slab that is tilted and off centre."""
+def simulate(thin=False, **choices):
+    """The aorta phantom in a slab that is tilted and off centre; if ``thin``, its planes are 3 mm apart."""
     protocol = Protocol(**{"coils": 6} | choices)
-    straight = standard_geometry(protocol.matrix)
+    straight = standard_geometry(protocol.matrix, thin)
     tilt = Rotation.from_euler("xyz", [12, 4, -6], degrees=True).as_matrix()
     geometry = Geometry(straight.voxel_mm, straight.axes @ tilt.T, straight.centre_mm + np.array([2, -3, 4]))
     return simulate_scan(protocol, geometry)
@@ -104,12 +105,13 @@ def from_images(images, geometry=None, frame_ms=50):
     """A fully sampled scan of ``images (V, T, Z, Y, X)`` with one coil, made by NumPy's own FFT."""
     axes = (3, 4, 5)
     kspace = np.fft.fftshift(np.fft.fftn(np.fft.ifftshift(images[:, :, None], axes), axes=axes, norm="ortho"), axes)
+    kspace += 1e-6 * complex_noise(kspace.shape, np.random.default_rng(0))  # Exact zeros would count as not acquired.
     mask = np.ones(images.shape[2:4], bool)
     return KSpace(kspace.astype(np.complex64), mask, geometry or Geometry(), frame_ms).as_raw_scan()
 
 
 def write_case(folder, kspace, maps, roi, params, masks):
-    """A challenge case, as MATLAB v7.3 stores it. ``masks`` are ``(T, Z, Y)`` by rate; None stands for the full scan."""
+    """A challenge case, as MATLAB v7.3 stores it. ``masks`` are ``(T, Z, Y)`` by rate; None means the full scan."""
 
     def save(name, values):
         if np.iscomplexobj(values):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import assert_same_flow, edited, simulate
 
-from flowinfer.runtime import FlowError, reconstruct
+from flowinfer.runtime import FlowError, reconstruct, tiles
 from flowinfer.runtime.coil_maps import estimate_maps
 from flowinfer.runtime.model import load_model
 from flowinfer.runtime.readouts import Readouts
@@ -58,6 +58,14 @@ def test_velocities_match_the_truth(choices, limit):
     assert result.attributes["model"] == "default"
     assert result.attributes["warnings"] == []
     assert_accurate(result, truth, limit)
+
+
+def test_a_large_slice_is_solved_in_strips(monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_BYTES", 1)
+    scan, truth = simulate(**SLICE, rate=6)
+    totals = set()
+    assert_accurate(reconstruct(scan, progress=lambda done, total: totals.add(total)), truth, 0.1)
+    assert totals == {3}
 
 
 def test_frames_may_hold_unequal_counts():

@@ -20,8 +20,8 @@ from vtkmodules.vtkIOXML import vtkXMLStructuredGridReader
 from flowinfer.runtime import Geometry, read_result, reconstruct, write_outputs
 
 SHAPE, VOXEL_MM, CENTRE_MM = (5, 12, 9), (2.0, 3.0, 4.5), np.array([25.0, -40, 60])
-FRAME_MS, PULSE = 200, np.array([0.2, 1, -0.4])
-GRADIENT = np.array([[1.0, 0.4, 0], [-0.5, 0, 0.9], [0.2, -1.1, 0.6]])
+FRAME_MS, PULSE = 200, np.array([0.4, 1, 0.4])
+GRADIENT = np.array([[1.0, 0.4, 0], [-0.5, 0, 0.9], [0.2, -1.1, -1]])
 NAME, MODEL = "Müller^Zoë", '<img src=x onerror="document.title=1">&amp;\\$x'
 RAS = np.array([-1, -1, 1])
 
@@ -152,13 +152,17 @@ def test_the_report_in_a_browser(folder):
         page.on("request", lambda request: request.url.startswith("data:") or events.append(request.url))
         page.goto((folder / "report.html").as_uri())
         expect(page.locator(".summary")).to_contain_text(MODEL)
-        expect(page.get_by_role("alert")).to_contain_text("background phase was not corrected")
+        expect(page.get_by_role("alert").last).to_contain_text("background phase was not corrected")
         expect(page.locator("#checks")).to_contain_text("were unwrapped")
-        for frame, is_positive in ((1, True), (2, False)):
+        shown = []
+        for frame in (1, 2):
             page.locator("#frame").fill(str(frame))
             expect(page.locator("#frame-text")).to_have_text(f"{frame} ({FRAME_MS * frame} ms)")
-            red, _, blue, _ = page.locator("canvas").nth(3).evaluate(colour)
-            assert (red > blue) == is_positive
+            shown.append([page.locator("canvas").nth(panel).evaluate(colour) for panel in (2, 3)])
+        # Flow to the front is blue and flow to the head red, and both fade after systole.
+        (front, head), (later_front, later_head) = shown
+        assert front[2] > later_front[2] > later_front[0]
+        assert head[0] > later_head[0] > later_head[2]
         page.locator("#slice").fill("1")
         expect(page.locator("#slice-text")).to_have_text("z = 1")
         page.get_by_role("button", name="Play").click()

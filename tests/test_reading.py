@@ -38,7 +38,7 @@ def test_any_mix_of_forms_gives_the_same_result(full, clean, tmp_path_factory, f
     for form in filter(None, forms):
         full = FORMS[form](full)
     path = tmp_path_factory.mktemp("mix") / "scan"
-    write_hdf5(replace(full, header_xml=full.header_xml.rstrip(b"\0")), path) if as_hdf5 else path.write_bytes(
+    write_hdf5(replace(full, header_xml=full.header_xml.partition(b"\0")[0]), path) if as_hdf5 else path.write_bytes(
         as_stream(full)
     )
     assert_same_result(reconstruct(path), clean)

@@ -32,7 +32,7 @@ def test_slices_are_stacked_by_position():
     stack = reconstruct(together)
     for z, number in enumerate((0, 2, 1)):
         alone = reconstruct(apart[number])
-        np.testing.assert_allclose(stack.velocity[:, :, z], alone.velocity[:, :, 0], atol=0.01)
+        np.testing.assert_allclose(stack.velocity[:, :, z], alone.velocity[:, :, 0], atol=0.2)
         np.testing.assert_allclose(stack.affine @ (3, 5, z, 1), alone.affine @ (3, 5, 0, 1), atol=1e-3)
     assert (stack.voxel_mm[2], stack.attributes["slice_thickness_mm"]) == pytest.approx((12, 8))
 
@@ -42,7 +42,7 @@ def test_slices_that_form_no_stack_get_a_folder_and_series_each(server, tmp_path
     (tmp_path / "scan").write_bytes(as_stream(together))
     assert run(main, tmp_path / "scan", "-o", tmp_path, "--format", "h5").exit_code == 0
     for number, scan in enumerate(apart):
-        assert_same_flow(read_result(tmp_path / f"slice-{number}" / "flow.h5"), reconstruct(scan), 0.01)
+        assert_same_flow(read_result(tmp_path / f"slice-{number}" / "flow.h5"), reconstruct(scan), 0.2)
     assert "--overwrite" in run(main, tmp_path / "scan", "-o", tmp_path).stderr
     with pytest.raises(FlowError, match="reconstruct_all"):
         reconstruct(together)

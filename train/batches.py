@@ -102,12 +102,12 @@ class Batches(Dataset[list[Example]]):
             return [make(phase, rng) for make in makers for _ in range(phase.batch)]
 
     def _labelled(self, phase: Phase, rng: np.random.Generator) -> Example:
-        slab = self._supervised[rng.integers(len(self._supervised))].draw(phase, rng)
+        slab = self._supervised[int(rng.integers(len(self._supervised)))].draw(phase, rng)
         slab = augmented(slab, rng) if self._recipe.augment else slab
         return make_example(slab, self._recipe.scaling, _encodings(slab, phase.one_encoding, rng))
 
     def _unlabelled(self, phase: Phase, rng: np.random.Generator) -> Example:
-        rule, number = self._recipe.self_supervision, rng.integers(len(self._self_supervised))
+        rule, number = self._recipe.self_supervision, int(rng.integers(len(self._self_supervised)))
         slab = self._self_supervised[number].draw(phase, rng)
         split_rng = np.random.default_rng([number, rng.integers(rule.splits)]) if rule.splits else rng
         withheld = withheld_points(slab.sampling, rule, split_rng)

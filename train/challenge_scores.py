@@ -54,8 +54,8 @@ def challenge_scores(images: np.ndarray, reference: np.ndarray, roi: np.ndarray)
     """Of images from which the reference's ``msac_phase`` has been removed. Velocity counts in radians."""
     inside, true = images[:, :, roi].astype(np.complex128), reference[:, :, roi].astype(np.complex128)
     # Beyond the filter's reach from the region, the masked images are zero either way.
-    box = (..., *(slice(at.min(), at.max() + 1) for at in np.nonzero(roi)))
-    volumes = (torch.from_numpy(np.abs(each[box]).astype(np.float32)) for each in (images, reference, roi))
+    z, y, x = (slice(at.min(), at.max() + 1) for at in np.nonzero(roi))
+    volumes = (torch.from_numpy(np.abs(each[..., z, y, x]).astype(np.float32)) for each in (images, reference, roi))
     scores = {
         "nRMSE": float(np.sqrt(np.square(np.abs(inside) - np.abs(true)).mean()) / np.abs(true).max()),
         "SSIM": float(ssim(*volumes)),

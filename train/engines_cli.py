@@ -65,9 +65,10 @@ def main(name: str, size: str, checkpoint: str | None) -> None:
         difference_cm_s = float(np.abs(velocity - on_cpu).max())
         agrees = each is not model or difference_cm_s < MAX_DIFFERENCE * protocol.venc_cm_s
         failed |= not agrees
+        relative = score_velocity(velocity, truth.velocity[:, :, truth.roi]).relative_error
         click.echo(
-            f"{engine.name} on {engine.device}: {'ok' if agrees else 'DO NOT USE'}; ready in {loading_s:.1f} s, solved in "
-            f"{result.timings_s['solve']:.2f} s, RelErr {score_velocity(velocity, truth.velocity[:, :, truth.roi]).relative_error:.3f}, "
+            f"{engine.name} on {engine.device}: {'ok' if agrees else 'DO NOT USE'}; ready in {loading_s:.1f} s, "
+            f"solved in {result.timings_s['solve']:.2f} s, RelErr {relative:.3f}, "
             f"within {difference_cm_s:.2g} cm/s of the CPU"
         )
     sys.exit(int(failed))

@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import distributed
@@ -85,7 +86,7 @@ def _undersampled(full: Slab, roi: np.ndarray | None, phase: Phase, rng: np.rand
     if phase.crop:
         kspace = np.zeros((*full.samples.shape[:2], *full.sampling.shape), np.complex64)
         kspace[:, :, full.sampling.mask] = full.samples
-        part = (..., *(_window(*sizes, rng) for sizes in zip(vessels.shape[1:], phase.crop, strict=True)))
+        part: Any = (..., *(_window(*sizes, rng) for sizes in zip(vessels.shape[1:], phase.crop, strict=True)))
         cropped = to_kspace(to_image(kspace)[part])
         images, vessels = images[part], vessels[part]
         sampling = Sampling.from_mask(np.ones(cropped.shape[2:], bool))

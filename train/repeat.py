@@ -12,7 +12,7 @@ _loop_numbers = count()
 
 
 def repeat(times: int, step: Callable[..., tuple[Tensor, ...]], *state: Tensor) -> tuple[Tensor, ...]:
-    """``state = step(index, *state)``, ``times`` times. The index is a tensor, and no part of the state changes shape."""
+    """``state = step(index, *state)``, ``times`` times. The index is a tensor; the state keeps its shapes."""
     indices = torch.arange(times, device=state[0].device)
     if not torch.onnx.is_in_onnx_export():
         for index in indices:

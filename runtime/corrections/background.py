@@ -97,7 +97,7 @@ def _is_determined(points: np.ndarray, everywhere: np.ndarray, shape: tuple[int,
 
 
 def _robust_fit(design: np.ndarray, values: np.ndarray, linear_terms: int, rng: np.random.Generator) -> np.ndarray:
-    """Veins and folded-in tissue pass as static. A plane of least median error starts Tukey's biweight clear of them."""
+    """Veins and folded-in tissue pass as static. The plane of least median error starts a biweight clear of them."""
     linear, draws = design[:, :linear_terms], rng.integers(len(values), size=(TRIALS, 10))
     errors = np.abs((np.linalg.pinv(linear[draws]) @ values[draws, None])[..., 0] @ linear.T - values)
     error = errors[np.median(errors[:, ::8], 1).argmin()]

@@ -25,7 +25,7 @@ def wrapped(phase_rad: np.ndarray) -> np.ndarray:
 
 
 def turns_by_continuity(phase_rad: np.ndarray, signal: np.ndarray) -> np.ndarray:
-    """int8 turns for ``phase_rad (T, Z, Y, X)``. Only voxels in ``signal (Z, Y, X)`` get any, or count as neighbours."""
+    """int8 turns for ``phase_rad (T, Z, Y, X)``. Voxels outside ``signal (Z, Y, X)`` take no part."""
     turns = np.zeros(phase_rad.shape, np.int8)
     # No jump of half a turn is without one voxel at a quarter.
     for box in scipy.ndimage.find_objects(

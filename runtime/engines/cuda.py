@@ -85,7 +85,8 @@ class Buffer:
     def as_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """A view of host memory."""
         size_bytes = int(np.prod(shape)) * dtype.itemsize
-        return np.frombuffer((ctypes.c_byte * size_bytes).from_address(self.reserve(size_bytes)), dtype).reshape(shape)
+        memory = (ctypes.c_byte * size_bytes).from_address(self.reserve(size_bytes))
+        return np.ctypeslib.as_array(memory).view(dtype).reshape(shape)
 
     def release(self) -> None:
         if self.size_bytes:

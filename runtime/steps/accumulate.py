@@ -114,8 +114,8 @@ class Accumulate(Step):
         shape = (coils, partitions * len(slices), lines, readout)
         if maps.shape != shape or maps.dtype.kind not in "cf":
             raise FlowError(
-                f"the coil maps must be complex (C, Z, Y, X) = {shape}; got {maps.dtype} {maps.shape}. Correct them, or "
-                "leave --coil-maps out"
+                f"the coil maps must be complex (C, Z, Y, X) = {shape}; got {maps.dtype} {maps.shape}. Correct them, "
+                "or leave --coil-maps out"
             )
         if not 0 < (peak := float(np.abs(maps).max())) < math.inf:
             raise FlowError("the coil maps are all zero or hold non-finite values")

@@ -39,7 +39,7 @@ class CalibrateFromReference(CoilStep):
     """Where the image data cannot give coil maps, take them from reference lines that were acquired apart."""
 
     def process(self, scan: Scan) -> Iterator[Scan]:
-        context, (readout, _, coils) = self.context, scan.samples.shape
+        context, coils = self.context, scan.samples.shape[2]
         own_slice = scan.acquired.frame_heads["idx"]["slice"][0]
         blocks = [
             block.where(block.head["idx"]["slice"] == own_slice)
@@ -89,7 +89,7 @@ class WhitenNoise(CoilStep):
                 self.context.warnings.append("the noise readouts are empty or from other coils, so they were not used")
             elif self.context.header.noise_measurement_id:
                 self.context.notes.append(
-                    "the noise measurement that the header names is not at hand, so nothing was whitened; see --noise-scan"
+                    "the noise measurement that the header names is not at hand: no whitening; see --noise-scan"
                 )
             yield self._quieten_faulty_coils(scan)
             return

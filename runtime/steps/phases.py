@@ -134,5 +134,5 @@ class UnwrapPhase(Correction):
         if self.context.settings.scheme == "five-point":
             for row, turns in enumerate(turns_from_spare_equation(values) * signal):
                 add(row, turns)
-        share = int(np.count_nonzero(wraps.any(0))) / max(1, wraps.shape[1] * int(signal.sum()))
+        share = int(np.count_nonzero(wraps.any(0))) / max(1, len(phases.magnitude) * int(signal.sum()))
         return replace(phases, wraps=wraps if share else None).recorded("unwrap", share=share)

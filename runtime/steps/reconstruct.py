@@ -4,12 +4,13 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import scipy.fft
 from threadpoolctl import threadpool_limits
 
-from flowinfer.runtime.coil_maps import has_calibration
+from flowinfer.runtime.coil_maps import estimate_maps, has_calibration
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.machine import core_count, free_bytes, require_memory
 from flowinfer.runtime.model import Model, choose_engine, load_model
@@ -44,6 +45,8 @@ class Reconstruct(Step):
             )
         solver = self._choose_solver(scan)
         with _SOLVING, threadpool_limits(1, user_api="blas"):
+            if scan.maps is None and scan.sampling.shape[2] == 1:  # For the whole slice, however it is cut up.
+                scan = replace(scan, maps=estimate_maps(scan.samples.swapaxes(1, 2), scan.sampling))
             images, fits = self._solve(scan, solver)
         residual = relative_residual(fits)
         if residual > POOR_FIT and solver.name != ZERO_FILLED:

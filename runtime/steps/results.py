@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from flowinfer.runtime.corrections.background import static_tissue
 from flowinfer.runtime.direction_check import check_directions
 from flowinfer.runtime.errors import FlowError, explained
 from flowinfer.runtime.outputs import DEFAULT_FORMATS, format_names, write_outputs
@@ -20,6 +19,7 @@ from flowinfer.runtime.steps.base import Context, Phases, Step
 
 PEAK_VOXELS = 10
 """The peak in the checks is that of the tenth fastest voxel, so that single outliers do not set it."""
+NOISE_VOXELS = 30_000
 STACK_TOLERANCE = 0.05
 """Of the distance between slices."""
 
@@ -36,7 +36,6 @@ class DecodeVelocity(Step):
         if not float(magnitude.max()) * 1e5 * images.scale < np.finfo(np.float32).max.item():
             raise FlowError("the images are too large for single precision; scale the raw data down")
         matrix = encoding.cm_s_per_rad.astype(np.float32)
-        noise_cm_s = _noise_cm_s(phases, matrix)
         # The phases are not needed again, and there are at least as many of them as components.
         velocity, energy = phases.values_rad[: len(matrix)], np.zeros(signal.shape, np.float32)
         for frame in range(len(magnitude)):
@@ -64,7 +63,7 @@ class DecodeVelocity(Step):
             velocity=velocity,
             directions=encoding.components,
             velocity_range_cm_s=encoding.range_cm_s,
-            velocity_noise_cm_s=noise_cm_s,
+            velocity_noise_cm_s=_noise_cm_s(velocity, signal),
             pcmra=np.sqrt(energy / len(magnitude)) * np.float32(images.scale),
             affine=acquired.geometry.affine(signal.shape),
             times_ms=acquired.times_ms,
@@ -75,14 +74,27 @@ class DecodeVelocity(Step):
         )
 
 
-def _noise_cm_s(phases: Phases, matrix: np.ndarray) -> np.ndarray:
-    """From every third voxel. Second differences in time leave slow motion out."""
-    some = (..., slice(None, None, 3))
-    static = static_tissue(phases.values_rad[some], phases.signal[some])
-    if not len(matrix) or not static.any():
-        return np.full(len(matrix), np.nan)
-    curvature = np.diff(np.tensordot(matrix, phases.values_rad[some][:, :, static], 1), 2, axis=1)
-    return np.sqrt(np.median(np.square(curvature).mean(1), 1) / 6)
+def _noise_cm_s(velocity: np.ndarray, signal: np.ndarray) -> np.ndarray:
+    """The larger of two scatters: from frame to frame in all tissue, and along the readout in blood at its slowest.
+
+    A learned model leaves almost none of the first kind, so that alone would flatter it.
+    """
+
+    def deviation(curvature: np.ndarray) -> np.ndarray:
+        """Of the values whose second differences these ``(D, n)`` are; the median leaves real structure out."""
+        return np.median(np.abs(curvature), 1) / (0.6745 * 6**0.5) if curvature.size else np.full(len(velocity), np.nan)
+
+    if not len(velocity) or not signal.any():
+        return np.full(len(velocity), np.nan)
+    points = np.nonzero(signal)
+    some = tuple(axis[:: 1 + len(axis) // NOISE_VOXELS] for axis in points)
+    series = velocity[:, :, some[0], some[1], some[2]]
+    swing = np.ptp(series, axis=1).max(0)
+    is_blood = (swing > max(0.3 * swing.max(), 4 * np.median(swing))) & (some[2] > 0) & (some[2] < signal.shape[2] - 1)
+    z, y, x = (axis[is_blood] for axis in some)
+    slowest = velocity[:, np.square(series[..., is_blood]).sum((0, 2)).argmin()]
+    in_blood = deviation(slowest[:, z, y, x - 1] - 2 * slowest[:, z, y, x] + slowest[:, z, y, x + 1])
+    return np.fmax(deviation(np.diff(series, 2, axis=1).reshape(len(series), -1)), in_blood)
 
 
 class ResultStep(Step):
@@ -117,7 +129,7 @@ class CheckVelocity(ResultStep):
 
 
 class StackSlices(ResultStep):
-    """Join the slices of a 2D scan along Z, in order of position, where one affine and one set of times fit them all."""
+    """Join the slices of a 2D scan along Z, by position, where one affine and one set of times fit them all."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -19,6 +19,7 @@ from flowinfer.runtime.writers.sampling_picture import sampling_picture
 TEMPLATE = Path(__file__).with_name("report.html")
 MAX_CINE_PIXELS = 4e7
 """Larger results show only every second, third, ... slice."""
+TIMES = " \N{MULTIPLICATION SIGN} "
 MAX_OFFSET_CM_S = 0.6
 HEAT = np.array([(0, 0, 4), (87, 16, 110), (188, 55, 84), (249, 142, 9), (252, 255, 164)])
 
@@ -59,7 +60,7 @@ def _summary(result: Result) -> str:
     parts = [
         " ".join(map(result.header.text, paths)).strip()[:200] if result.header else "",
         result.series_name,
-        f"{' × '.join(map(str, volume[::-1]))} voxels of {' × '.join(f'{size:.2f}' for size in result.voxel_mm)} mm",
+        f"{TIMES.join(map(str, volume[::-1]))} voxels of {TIMES.join(f'{size:.2f}' for size in result.voxel_mm)} mm",
         f"{frames} frames, {encodings} encodings, R = {about['rate']:.1f}",
         f"{about['model']} on {about['engine']}",
         f"flowinfer {about['flowinfer_version']}",
@@ -82,7 +83,7 @@ def _checks(result: Result) -> Iterator[Row]:
             bool(outside),
         )
     if beats := about.get("heartbeats"):
-        text = f"{beats['median_ms']:.0f} ± {beats['deviation_ms']:.0f} ms; {beats['rejected']} of {beats['count']} rejected"
+        text = "{median_ms:.0f} ± {deviation_ms:.0f} ms; {rejected} of {count} rejected".format(**beats)
         yield "Heartbeats", text, beats["rejected"] > 0.2 * beats["count"]
     if not len(result.velocity):
         return
@@ -93,18 +94,18 @@ def _checks(result: Result) -> Iterator[Row]:
     if np.isfinite(result.velocity_noise_cm_s).all():
         yield (
             "Velocity noise",
-            f"{_numbers(result.velocity_noise_cm_s)} cm/s in static tissue; in blood it is higher",
+            f"{_numbers(result.velocity_noise_cm_s)} cm/s in a voxel; errors are higher in systole",
             False,
         )
     if found := checks.get("divergence"):
         text = (
-            f"Divergence {found['stated_per_s']:.1f} /s as stated, and {found['best_other_per_s']:.1f} /s with the best "
-            f"other, {found['best_other']}. A reversal of all three does not show: check that systolic flow in the "
-            "descending aorta runs to the feet."
+            f"Divergence {found['stated_per_s']:.1f} /s as stated, and {found['best_other_per_s']:.1f} /s with the "
+            f"best other, {found['best_other']}. A reversal of all three does not show: check that systolic flow "
+            "in the descending aorta runs to the feet."
         )
         yield "Directions", text, found["is_suspect"]
     else:
-        yield "Directions", "Not tested: that needs three directions, a 3D scan and enough flow.", False
+        yield "Directions", "Not tested: it needs three directions, a 3D scan and enough flow.", False
 
 
 def _correction(entry: dict[str, Any]) -> Row:
@@ -178,10 +179,8 @@ def _cine(result: Result, frame: int, partition: int, limit_cm_s: int) -> dict[s
         # Panels start on JPEG's blocks, so that none bleeds into the next.
         panels = np.pad(panels, [(0, 0), (0, 0), (0, -lines % 8), (0, -readout % 8)], "edge")
         per_sheet = 16000 // panels.shape[2]
-        parts = (
-            np.hstack(panels[:, start : start + per_sheet].reshape(len(panels), -1, panels.shape[3]))
-            for start in range(0, panels.shape[1], per_sheet)
-        )
+        rows = panels.transpose(1, 2, 0, 3).reshape(-1, len(panels) * panels.shape[3])
+        parts = np.split(rows, range(per_sheet * panels.shape[2], len(rows), per_sheet * panels.shape[2]))
         sheets.append([_data_url(Image.fromarray(part), "jpeg") for part in parts])
     return {
         "sheets": sheets,

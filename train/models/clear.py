@@ -10,7 +10,7 @@ quadratic that lies above f, so f never rises.
 
 import math
 from itertools import pairwise
-from typing import Annotated, Literal
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -46,16 +46,18 @@ class Model(Method):
         self,
         *,
         iterations: PositiveInt = 40,
-        trained_through: Literal["nmapg", "unrolled"] = "nmapg",
+        training_iterations: PositiveInt | None = None,
         tolerance: PositiveFloat = 1e-2,
         max_beta: Annotated[float, Field(gt=1)] = 1e4,
         as_released: bool = False,
     ) -> None:
-        """A low ``max_beta`` keeps f well conditioned, so that few ``iterations`` reach its minimum. ``as_released``
+        """Training solves by nmAPG to ``tolerance``, or more cheaply by ``training_iterations`` of the exported form.
+
+        A low ``max_beta`` keeps f well conditioned, so that few ``iterations`` reach its minimum. ``as_released``
         follows the authors' code, not their paper, in the spline on R, the norm of W and the range of beta.
         """
         super().__init__()
-        self.iterations, self.trained_through, self.tolerance = iterations, trained_through, tolerance
+        self.iterations, self.training_iterations, self.tolerance = iterations, training_iterations, tolerance
         self.strength = nn.Parameter(torch.zeros(()))
         self.branches = nn.ModuleDict({name: Branch(max_beta, as_released) for name in BRANCHES})
 
@@ -79,10 +81,10 @@ class Model(Method):
     def solve_for_training(self, problem: Problem, example: Example) -> Tensor:
         """Jacobian-free backpropagation: only one step from the solution carries gradients."""
         with torch.no_grad():
-            if self.trained_through == "nmapg":
+            if self.training_iterations is None:
                 images, lipschitz = self.solve_by_nmapg(problem)
             else:
-                images, lipschitz = self.solve(problem), 1.0
+                images, lipschitz = Objective(self, problem).descend(self.training_iterations), 1.0
         return images - Objective(self, problem).gradient(images) / lipschitz
 
     def loss(self, example: Example, step: int, *, vessel_weight: NonNegativeFloat = 0) -> Tensor:
@@ -156,7 +158,7 @@ class Branch(nn.Module):
 
 
 class Objective:
-    """f for one problem. Responses ``W_b x`` are ``(N D, 2, FILTERS, H, W)``."""
+    """f for one problem. Responses ``W_b x`` are ``(N D, 2 FILTERS, H, W)``."""
 
     def __init__(self, model: Model, problem: Problem) -> None:
         self._problem, self._weight = problem, model.strength.sigmoid() / len(BRANCHES)
@@ -165,15 +167,15 @@ class Objective:
         self._thresholds = [1 / branch.alpha(problem.rate) for branch in self._branches]
 
     def _responses(self, images: Tensor) -> list[Tensor]:
-        responses = []
-        for name, (first, second, third) in zip(BRANCHES, self._layers, strict=True):
-            stacked = third.stacked(second.forward(first.forward(fold(self._problem.as_volumes(images), name))))
-            responses.append(stacked.reshape(-1, 2, FILTERS, stacked.shape[2], stacked.shape[3]))
-        return responses
+        volumes = self._problem.as_volumes(images)
+        return [
+            third.stacked(second.forward(first.forward(fold(volumes, name))))
+            for name, (first, second, third) in zip(BRANCHES, self._layers, strict=True)
+        ]
 
     @staticmethod
     def _squares(response: Tensor) -> Tensor:
-        real, imag = (response * response).split(1, 1)
+        real, imag = (response * response).split(FILTERS, 1)
         return real + imag
 
     def _curvatures(self, responses: list[Tensor]) -> list[Tensor]:
@@ -187,7 +189,7 @@ class Objective:
     def _regulariser_gradient(self, responses: list[Tensor], curvatures: list[Tensor], like: Tensor) -> Tensor:
         volumes, parts = self._problem.as_volumes(like), []
         for name, layers, response, curvature in zip(BRANCHES, self._layers, responses, curvatures, strict=True):
-            values, folded = (response * curvature).flatten(1, 2), fold(volumes, name)
+            values, folded = response * torch.cat([curvature, curvature], 1), fold(volumes, name)
             for layer in layers[:0:-1]:
                 values = layer.adjoint(values, folded).flatten(0, 1)
             parts.append(unfold(layers[0].adjoint(values, folded), name, volumes))
@@ -222,15 +224,18 @@ class Objective:
             kept = total(gradient * (gradient - last)) / total(last * last).clamp_min(1e-12)
             direction = kept.clamp(0.0, 2.0) * direction - gradient
             curved, changes = sense.normal(direction), self._responses(direction)
+            # The rows of a response run over the slabs and encodings first.
+            count = sense.slabs * sense.encodings
             bending = [
-                (self._squares(change) * curvature).reshape(sense.slabs, 1, sense.encodings, 1, 1, -1)
+                (self._squares(change) * curvature).flatten(1).sum(1).reshape(count, -1)
                 for change, curvature in zip(changes, curvatures, strict=True)
             ]
-            curvature = total(direction * curved) + self._weight * sum(total(each) for each in bending)
+            curvature = total(direction * curved)
+            curvature = curvature + self._weight * torch.cat(bending, 1).sum(1).reshape(curvature.shape)
             length = -total(gradient * direction) / curvature.clamp_min(1e-12)
             moved = [
-                response + (change.reshape(sense.slabs, 1, sense.encodings, 1, 1, -1) * length).reshape(change.shape)
-                for response, change in zip(responses, changes, strict=True)
+                response + change * length.reshape(-1, 1).expand(rows.shape).reshape(-1, 1, 1, 1)
+                for response, change, rows in zip(responses, changes, bending, strict=True)
             ]
             return images + length * direction, direction, gradient, data_gradient + length * curved, *moved
 

@@ -137,7 +137,7 @@ class Model(Method):
                 case "adam":
                     slope, count = gradient(images), index.float() + 1
                     mean, energy = 0.9 * mean + 0.1 * slope, 0.999 * energy + 0.001 * _squares(slope, 3)
-                    move = mean / (1 - 0.9**count) / (energy / (1 - 0.999**count)).clamp_min(1e-16).sqrt()
+                    move = mean / (1 - 0.9**count) / (energy / (1 - 0.999**count)).clamp_min(1e-8).sqrt()
             return images - lengths[index] * move, mean, energy
 
         nothing = torch.zeros_like(start)

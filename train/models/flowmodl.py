@@ -4,7 +4,8 @@
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -64,7 +65,7 @@ class Model(Method):
                 images = self._advance(*arguments)
             yield images
 
-    def _advance(self, cascade: "_Cascade", images: Tensor, problem: Problem) -> Tensor:
+    def _advance(self, cascade: Any, images: Tensor, problem: Problem) -> Tensor:
         volumes = problem.as_volumes(padded_encodings(images - problem.start, ENCODINGS)).transpose(2, 3)
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.mixed_precision and self.training):
             change = cascade.denoiser(volumes.flatten(2, 3), problem.rate)
@@ -172,7 +173,7 @@ class _Denoiser(nn.Module):
             gain, offset = 1 + film[: self.width], film[self.width :]
         hidden = self.head(volumes.flatten(0, 1)) * gain + offset
         for block in self.blocks:
-            spatial, temporal = block.children()
+            spatial, temporal = cast(Iterable[nn.Conv1d], block.children())
             frames = spatial(hidden).relu().reshape(volumes.shape[0], volumes.shape[1], self.width, -1).transpose(1, 2)
             mixed = conv2d(frames, temporal.weight[..., None], temporal.bias, padding=(2, 0))
             hidden = (hidden + mixed.transpose(1, 2).reshape(hidden.shape)).relu() * gain + offset

@@ -47,10 +47,11 @@ class Model(Method):
         super().__init__()
         self.flowvn, self.readout_window = flowvn, window
         self.bytes_per_voxel_frame = 500 + 64 * filters
-        self.stages = nn.ModuleList(_Stage(filters, 2 * reach + 1, flowvn, rate_knots) for _ in range(stages))
+        self._stages = [_Stage(filters, 2 * reach + 1, flowvn, rate_knots) for _ in range(stages)]
+        self.stages = nn.ModuleList(self._stages)
         self.refinement = None if flowvn else _MapRefinement()
         if smooth_start:
-            for stage in self.stages:
+            for stage in self._stages:
                 stage.start_smoothly()
 
     def solve(self, problem: Problem) -> Tensor:
@@ -60,7 +61,7 @@ class Model(Method):
             sense = SampledSense(problem.ky, problem.weights, maps)
         uniform = _uniform_kspace_image(maps)
         step = None
-        for stage in self.stages:
+        for stage in self._stages:
             update = stage(images, problem, sense, uniform)
             momentum = stage.momentum if self.flowvn else stage.momentum.sigmoid()
             step = update if step is None else update + momentum * step

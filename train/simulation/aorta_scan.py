@@ -54,11 +54,14 @@ class Truth:
         np.savez(path, format_version=TRUTH_FORMAT_VERSION, **vars(self))
 
 
-def standard_geometry(matrix: tuple[int, int, int]) -> Geometry:
+def standard_geometry(matrix: tuple[int, int, int], thin: bool = False) -> Geometry:
+    """A ``thin`` slab has a few planes 3 mm apart, where the usual one spans the chest with however many it has."""
     if matrix[2] == 1:
         return Geometry((280 / matrix[0], 200 / matrix[1], 8.0), np.eye(3), np.array([0.0, 0.0, 15.0]))
     axes = np.array([[0.0, 0, 1], [0, 1, 0], [-1, 0, 0]])
-    return Geometry((220 / matrix[0], 200 / matrix[1], 64 / matrix[2]), axes, np.array([0.0, 0.0, 5.0]))
+    return Geometry(
+        (3.0 if thin else 220 / matrix[0], 200 / matrix[1], 64 / matrix[2]), axes, np.array([0.0, 0.0, 5.0])
+    )
 
 
 def simulate_scan(protocol: Protocol, geometry: Geometry | None = None) -> tuple[RawScan, Truth]:

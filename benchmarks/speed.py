@@ -1,0 +1,192 @@
+"""Time and memory of everything:  python benchmarks/speed.py --help"""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+import h5py
+import numpy as np
+from accuracy import describe
+from bart import run_bart
+from measure import BIN, run_timed, served_seconds, server
+from reference_cases import score_thorax
+from threadpoolctl import threadpool_limits
+
+from flowinfer.runtime import Result, read_result, reconstruct, write_outputs
+from flowinfer.runtime.chain import read_scans
+from flowinfer.runtime.coil_maps import estimate_maps
+from flowinfer.runtime.mrd_hdf5 import write_hdf5
+from flowinfer.runtime.outputs import DEFAULT_FORMATS, FORMATS
+from flowinfer.runtime.preparation import prepare, static_images
+from flowinfer.runtime.settings import installed_models
+from flowinfer.runtime.sources import open_scan
+from flowinfer.train.simulation.aorta_scan import simulate_scan
+from flowinfer.train.simulation.protocol import Pattern, Protocol
+
+SIZES = {
+    "2d": Protocol(matrix=(192, 128, 1), frames=24, encodings=2, rate=8),
+    "thorax": None,
+    "32-coils": Protocol(matrix=(48, 84, 24), frames=16, coils=32, rate=20),
+    "papers": Protocol(matrix=(108, 84, 18), frames=28, rate=30),
+    "typical": Protocol(matrix=(112, 112, 36), frames=16, rate=30),
+    "large": Protocol(matrix=(174, 180, 72), frames=12, rate=30),
+}
+SMALLER = ("2d", "thorax")
+PARTS = ("interfaces", "steps", "bart", "growth", "reading", "tools")
+INTERFACES = ("flow-infer", "server", "python", "pytorch")
+
+
+def timed(action: Callable[[], Any]) -> tuple[Any, float]:
+    started = time.perf_counter()
+    return action(), time.perf_counter() - started
+
+
+def through_interfaces(path: Path, model: str, interfaces: tuple[str, ...], folder: Path) -> str:
+    figures = []
+    if "flow-infer" in interfaces:
+        seconds, peak_gb = run_timed(
+            BIN / "flow-infer", path, "-o", folder, "--model", model, "--format", "h5", "--overwrite"
+        )
+        figures.append(f"flow-infer {seconds:.1f} s, {peak_gb:.2f} GB")
+    if "server" in interfaces:
+        (folder / "settings.toml").write_text(f'model = "{model}"')
+        with server(folder, "--settings", folder / "settings.toml") as (port, _), open_scan(path) as scan:
+            figures.append(f"server {served_seconds(port, scan):.1f} s")
+    if "python" in interfaces:
+        result, seconds = timed(lambda: reconstruct(path, model=model))
+        steps = ", ".join(f"{name} {value:.2f}" for name, value in result.timings_s.items())
+        figures.append(f"Python {seconds:.1f} s on {result.attributes['engine']} ({steps})")
+    if "pytorch" in interfaces:
+        from flowinfer.train.torch_engine import TorchModel
+
+        checkpoint = TorchModel(model)
+        for _ in range(2):  # The first run at a size is slower.
+            result = reconstruct(path, model=checkpoint, engine=checkpoint.device_for("auto"))
+        figures.append(f"{result.attributes['engine']} solver {result.timings_s['solve']:.2f} s")
+    return "; ".join(figures)
+
+
+def steps(path: Path, result: Result, folder: Path) -> str:
+    """Calibration and the model's arithmetic are measured on the central plane, and multiplied up."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from flowinfer.train.torch_engine import TorchModel
+
+    (scan,) = read_scans(path)
+    planes = 1 if scan.sampling.shape[2] == 1 else len(scan.samples)
+    samples = (scan.samples if planes == 1 else scan.samples[planes // 2, None]).swapaxes(1, 2).copy()
+    with threadpool_limits(1):
+        maps, calibration_s = timed(lambda: estimate_maps(samples, scan.sampling))
+    prepared = prepare(samples, maps, scan.sampling, static_images(samples, maps, scan.sampling), "static-image")
+    with FlopCounterMode(display=False) as counter:
+        TorchModel("default").engine("cpu").run(prepared.inputs(samples, scan.sampling))
+    writers = []
+    for name in (DEFAULT_FORMATS, *(name for name in FORMATS if name != "submission")):
+        writers.append(f"{name} {timed(lambda name=name: write_outputs(result, folder / 'files', name))[1]:.2f}")
+        shutil.rmtree(folder / "files")
+    return (
+        f"calibration {planes * calibration_s:.1f} core-s; model {planes * counter.get_total_flops() / 1e9:.0f} GFLOP; "
+        f"writers (s): {'; '.join(writers)}"
+    )
+
+
+def matrix_product_gflop_s() -> float:
+    matrix = np.ones((3000, 3000), np.float32)
+    return 2 * len(matrix) ** 3 / 1e9 / min(timed(lambda: matrix @ matrix)[1] for _ in range(3))
+
+
+def growth() -> None:
+    def seconds(protocol: Protocol) -> float:
+        scan, _ = simulate_scan(protocol)
+        return min(timed(lambda: reconstruct(scan))[1] for _ in range(2))
+
+    base = Protocol(matrix=(6, 84, 24), frames=6, rate=10)
+    first = seconds(base)
+    for name, larger in (("readout", replace(base, matrix=(60, 84, 24))), ("frames", replace(base, frames=60))):
+        print(f"10 times the {name}: {seconds(larger) / first:.1f} times the time")
+
+
+def reading(folder: Path) -> None:
+    scan, _ = simulate_scan(Protocol(matrix=(128, 100, 25), frames=20, coils=8, pattern=Pattern.FULL, rate=1))
+    write_hdf5(scan, path := folder / "long.h5")
+    del scan
+
+    def bulk() -> int:
+        with h5py.File(path) as file:
+            return len(file["dataset/data"][()])
+
+    count, bulk_s = min((timed(bulk) for _ in range(2)), key=lambda each: each[1])
+    ours_s = min(timed(lambda: len(list(read_scans(path))))[1] for _ in range(2))
+    print(
+        f"{count} readouts: {ours_s:.2f} s up to the solver, {ours_s / bulk_s:.1f} times one h5py read ({bulk_s:.2f} s)"
+    )
+
+
+def tools(folder: Path) -> None:
+    print(f"flow-infer --help: {min(run_timed(BIN / 'flow-infer', '--help')[0] for _ in range(3)):.2f} s")
+    from flowinfer.train.batches import Batches, Simulator
+    from flowinfer.train.checkpoint import SHIPPED_WEIGHTS, load_checkpoint
+
+    for name in sorted(path.stem for path in SHIPPED_WEIGHTS.glob("*.pt")):
+        export_s, _ = run_timed(BIN / "flow-export", name, "-o", folder / f"{name}.onnx")
+        checkpoint = load_checkpoint(name)
+        model, recipe = checkpoint.model.train(), checkpoint.recipe
+        example = Batches(recipe, [Simulator()], [])[recipe.steps - 1][0]
+        step_s = min(
+            timed(lambda m=model, e=example, r=recipe: m.loss(e, r.steps, **r.loss).backward())[1] for _ in range(2)
+        )
+        print(f"{name}: flow-export {export_s:.0f} s, training step {step_s:.2f} s", flush=True)
+
+
+def choices(name: str, valid: Any, text: str) -> Any:
+    return click.option(f"--{name}", f"{name}s", multiple=True, type=click.Choice(list(valid)), help=text)
+
+
+@click.command()
+@click.option("--data", type=Path, help="The folder of the reference data, for the size thorax.")
+@choices("part", PARTS, "Default: all.")
+@choices("size", SIZES, "Default: all.")
+@choices("model", installed_models(), "Default: default at every size, and the others at the two smallest.")
+@choices("interface", INTERFACES, "Default: all but pytorch, which runs checkpoints, on CUDA if there is a GPU.")
+def main(data: Path | None, parts: tuple, sizes: tuple, models: tuple, interfaces: tuple) -> None:
+    """Each option may be repeated. BART runs beside the two smallest sizes, where it is installed."""
+    parts = parts or PARTS
+    print(f"matrix product: {matrix_product_gflop_s():.0f} GFLOP/s", flush=True)
+    for size in (sizes or SIZES) if {"interfaces", "steps", "bart"} & set(parts) else ():
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            if protocol := SIZES[size]:
+                scan, truth = simulate_scan(protocol)
+                write_hdf5(scan, path := folder / "scan.h5")
+                maps, shape = truth.maps, truth.images.shape
+                del scan, truth
+            elif data:
+                path, maps = data / "thorax" / "scan.h5", np.load(data / "thorax" / "maps.npy")
+                shape = (*next(read_scans(path)).sampling.shape, maps.shape[-1])
+            else:
+                continue
+            for model in (models or (installed_models() if size in SMALLER else ["default"])) * ("interfaces" in parts):
+                print(f"{size}, {model}: {through_interfaces(path, model, interfaces or INTERFACES[:3], folder)}")
+                if data and size == "thorax" and (folder / "flow.h5").exists():
+                    print(f"  {describe(*score_thorax(read_result(folder / 'flow.h5').images, data))}", flush=True)
+            if "steps" in parts:
+                result = read_result(folder / "flow.h5") if (folder / "flow.h5").exists() else reconstruct(path)
+                print(f"{size}: {steps(path, result, folder)}", flush=True)
+                del result
+            if "bart" in parts and size in SMALLER and shutil.which("bart"):
+                images, seconds, peak_gb = run_bart(path, maps, shape, folder)
+                scores = describe(*score_thorax(images, data)) if data and size == "thorax" else ""
+                print(f"{size}, BART: {seconds:.0f} s, {peak_gb:.2f} GB {scores}", flush=True)
+    with tempfile.TemporaryDirectory() as name:
+        for part, measure in (("growth", lambda _: growth()), ("reading", reading), ("tools", tools)):
+            if part in parts:
+                measure(Path(name))
+
+
+if __name__ == "__main__":
+    main()
