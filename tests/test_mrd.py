@@ -13,8 +13,8 @@ from ismrmrd.serialization import ProtocolSerializer
 from support import as_stream, assert_images_show, decode, simulate
 
 from flowinfer.runtime import FlowError, reconstruct
-from flowinfer.runtime.mrd_images import image_messages
 from flowinfer.runtime.mrd_messages import CLOSE, Kind, read_messages
+from flowinfer.runtime.writers.mrd import image_messages
 
 TINY_STREAM = as_stream(
     replace(TINY := simulate(matrix=(3, 4, 2), frames=1, encodings=2, coils=2, rate=1)[0], blocks=TINY.blocks[1:])

@@ -24,7 +24,6 @@ def _session(graph: bytes, threads: int, provider: Any) -> onnxruntime.Inference
     options.log_severity_level = 4
     # A memory plan is stored for each input shape, so a server's memory would grow with every new scan.
     options.enable_mem_pattern = False
-    options.add_session_config_entry("session.set_denormal_as_zero", "1")
     return onnxruntime.InferenceSession(graph, options, providers=[provider], enable_fallback=0)
 
 
