@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -111,20 +112,21 @@ def growth() -> None:
         print(f"10 times the {name}: {seconds(larger) / first:.1f} times the time")
 
 
+def _seconds_to_read(path: Path, in_bulk: bool) -> float:
+    with h5py.File(path) as file:
+        return timed(lambda: file["dataset/data"][()] if in_bulk else list(read_scans(path)))[1]
+
+
 def reading(folder: Path) -> None:
-    scan, _ = simulate_scan(Protocol(matrix=(128, 100, 25), frames=20, coils=8, pattern=Pattern.FULL, rate=1))
-    write_hdf5(scan, path := folder / "long.h5")
-    del scan
-
-    def bulk() -> int:
-        with h5py.File(path) as file:
-            return len(file["dataset/data"][()])
-
-    count, bulk_s = min((timed(bulk) for _ in range(2)), key=lambda each: each[1])
-    ours_s = min(timed(lambda: len(list(read_scans(path))))[1] for _ in range(2))
-    print(
-        f"{count} readouts: {ours_s:.2f} s up to the solver, {ours_s / bulk_s:.1f} times one h5py read ({bulk_s:.2f} s)"
-    )
+    """Each read has a new process: one that has read before has its memory at hand, and seems twice as fast."""
+    for samples, coils in ((64, 4), (128, 8)):
+        protocol = Protocol(matrix=(samples, 100, 25), frames=20, coils=coils, pattern=Pattern.FULL, rate=1)
+        write_hdf5(simulate_scan(protocol)[0], path := folder / "long.h5")
+        with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+            bulk_s, ours_s = np.median(
+                np.reshape(list(pool.map(_seconds_to_read, [path] * 6, [True, False] * 3)), (3, 2)), 0
+            )
+        print(f"200,000 readouts of {coils} x {samples}: {ours_s:.2f} s up to the solver, one h5py read {bulk_s:.2f} s")
 
 
 def tools(folder: Path) -> None:

@@ -9,6 +9,7 @@ import scipy.fft
 
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.header import Space
+from flowinfer.runtime.machine import core_count
 from flowinfer.runtime.readouts import Readouts
 
 GridSize = Callable[[int, int], int]
@@ -48,13 +49,13 @@ def _transform(
     # The transform starts at the first sample and is not shifted; a phase ramp and the cut make up for both.
     sign = -1 if is_reversed else 1
     transform = scipy.fft.fft if is_reversed else scipy.fft.ifft
-    image = transform(data[..., first:stop], size, norm="ortho")
-    position = np.arange(width) - width // 2
-    ramp = np.exp(2j * np.pi * sign * (first - centre) * position / size)
-    ramp *= (position >= -(size // 2)) & (position < size - size // 2)
-    image = image.take(position % size, 2)
-    image *= ramp.astype(np.complex64)
-    return image
+    image = transform(data[..., first:stop], size, norm="ortho", workers=core_count())
+    below, above = min(width // 2, size // 2), min(width - width // 2, size - size // 2)
+    ramp = np.exp(2j * np.pi * sign * (first - centre) * np.arange(-below, above) / size).astype(np.complex64)
+    centred = (np.empty if width <= size else np.zeros)((*data.shape[:2], width), np.complex64)
+    np.multiply(image[..., size - below :], ramp[:below], out=centred[..., width // 2 - below : width // 2])
+    np.multiply(image[..., :above], ramp[below:], out=centred[..., width // 2 : width // 2 + above])
+    return centred
 
 
 def image_grid_size(encoded: Space, recon: Space, symmetric_length: int, length: int) -> int:

@@ -77,7 +77,7 @@ def blocks_of(head: np.ndarray, values: list[np.ndarray]) -> Iterator[Readouts]:
     if (head["flags"] & COMPRESSED).any():
         raise FlowError(COMPRESSED_REFUSAL)
     sizes = np.stack([head["active_channels"], head["number_of_samples"]], 1).astype(np.int64)
-    if not np.array_equal(2 * sizes.prod(1), [len(row) for row in values]):
+    if not np.array_equal(2 * sizes.prod(1), np.fromiter(map(len, values), np.int64)):
         raise FlowError("a readout does not hold as many samples as its header states; the file is damaged")
     bounds = [0, *(np.flatnonzero(np.diff(sizes, axis=0).any(1)) + 1), len(head)]
     for start, stop in pairwise(bounds):

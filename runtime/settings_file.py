@@ -20,7 +20,7 @@ def read_settings_file(path: str | Path) -> tuple[dict[str, Any], Any]:
     values = {setting_name(name.lower()): value for name, value in written.items()}
     if len(values) < len(written):
         raise FlowError(f"{path} states a setting twice")
-    if values.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+    if str(values.pop("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise FlowError(f"{path} is not of format version {FORMAT_VERSION}; upgrade flowinfer to read it")
     formats = values.pop("format", None)
     try:

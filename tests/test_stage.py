@@ -61,7 +61,7 @@ def test_the_stage_returns_images_and_no_text(stage, scan):
     reply, _ = stage(as_stream(with_warning))
     assert b"".join(map(bytes, [*read_messages(io.BytesIO(reply)), CLOSE])) == reply
     images = decode(reply)
-    assert all("the header states" in image.meta["ImageComments"][-1] for image in images)
+    assert all("the header states" in image.meta["ImageComments"][1] for image in images)
     assert_images_show(images, reconstruct(with_warning))
 
 

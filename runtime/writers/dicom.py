@@ -117,7 +117,7 @@ def _series_dataset(shared: Dataset, series: Series, number: int) -> Dataset:
         number,
         series.description,
     )
-    image.ImageType = ["DERIVED", "PRIMARY", "M" if series.direction is None else "VELOCITY MAP"]
+    image.ImageType = ["DERIVED", "PRIMARY", "OTHER" if series.direction is None else "VELOCITY MAP"]
     image.WindowCenter, image.WindowWidth = series.window
     if series.direction is None:
         return image
