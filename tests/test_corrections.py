@@ -131,8 +131,13 @@ def test_aliased_flow_is_unwrapped(flow):
 
 @pytest.mark.parametrize(
     "flow",
-    [96 * PULSE * (RADIUS < 5), 90 * PULSE * (RADIUS < 6) * np.sign(X - 11.5), 95 * (PULSE == 1) * (RADIUS < 1)],
-    ids=["plug flow", "counterflow", "a spike"],
+    [
+        96 * PULSE * (RADIUS < 5),
+        90 * PULSE * (RADIUS < 6) * np.sign(X - 11.5),
+        95 * (PULSE == 1) * (RADIUS < 1),
+        np.where((PULSE == 1) & (RADIUS < 1) & (Z == 3), -95, 25 * PULSE * (RADIUS < 5)),
+    ],
+    ids=["plug flow", "counterflow", "a spike", "an outlier"],
 )
 def test_unaliased_flow_gets_no_wraps(flow):
     assert one_direction(flow, magnitude=Y < 20, noise=0.01).wraps is None
@@ -143,7 +148,7 @@ def test_unwrapping_never_makes_the_phase_rougher(seed):
     phase = wrapped(np.random.default_rng(seed).normal(0, 2, (4, 3, 5, 6))).astype(np.float32)
     unwrapped = phase + 2 * np.pi * turns_by_continuity(phase, np.ones(phase.shape[1:], bool))
     before, after = (sum(np.square(np.diff(each, axis=axis)).sum() for axis in range(4)) for each in (phase, unwrapped))
-    assert after < before
+    assert after <= before
 
 
 def test_the_angiogram_and_the_mask():

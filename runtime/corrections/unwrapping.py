@@ -16,6 +16,8 @@ CANDIDATE_RAD = 0.4
 """A round looks among voxels whose phase is at least this far on the wrong side of 0, and round the jumps."""
 TURN_COST = 2.0
 """In rad^2, so that a doubtful voxel stays as it was measured."""
+LONE_VOXELS = 6
+LONE_RAD = 0.4 * np.pi
 COST_STEPS = 20
 """Capacities are whole numbers: this many to a rad^2."""
 
@@ -42,7 +44,23 @@ def turns_by_continuity(phase_rad: np.ndarray, signal: np.ndarray) -> np.ndarray
                 moved |= bool(len(raised))
             if not moved:
                 break
+        turns[part][_lone_outliers(phase, turns[part])] = 0
     return turns
+
+
+def _lone_outliers(phase: np.ndarray, turns: np.ndarray) -> np.ndarray:
+    """Small groups of turned voxels amid slow ones. They are noise: aliasing comes amid fast flow."""
+    if not turns.any():
+        return np.zeros(turns.shape, bool)
+    around, neighbours = np.zeros((2, *phase.shape), np.float32)
+    for first, second in map(_pairs, range(phase.ndim)):
+        for here, there in ((first, second), (second, first)):
+            around[here] += phase[there] * (turns[there] == 0)
+            neighbours[here] += turns[there] == 0
+    groups = scipy.ndimage.label(turns)[0]
+    members = groups[turned := turns != 0]
+    total, count = (np.bincount(members, each[turned]) for each in (around * np.sign(turns), neighbours))
+    return ((np.bincount(members) <= LONE_VOXELS) & (total < LONE_RAD * count))[groups]
 
 
 def _pairs(axis: int) -> tuple[tuple[slice, ...], ...]:

@@ -89,12 +89,16 @@ def _noise_cm_s(velocity: np.ndarray, signal: np.ndarray) -> np.ndarray:
     points = np.nonzero(signal)
     some = tuple(axis[:: 1 + len(axis) // NOISE_VOXELS] for axis in points)
     series = velocity[:, :, some[0], some[1], some[2]]
-    swing = np.ptp(series, axis=1).max(0)
-    is_blood = (swing > max(0.3 * swing.max(), 4 * np.median(swing))) & (some[2] > 0) & (some[2] < signal.shape[2] - 1)
+    curvature = np.diff(series, 2, axis=1)
+    # Dim voxels swing too, but not smoothly.
+    swing = np.ptp(series, axis=1).max(0) * (
+        np.square(curvature).sum((0, 1)) < 2 * series.shape[1] * series.var(1).sum(0)
+    )
+    is_blood = (swing > 0.3 * swing.max()) & (some[2] > 0) & (some[2] < signal.shape[2] - 1)
     z, y, x = (axis[is_blood] for axis in some)
     slowest = velocity[:, np.square(series[..., is_blood]).sum((0, 2)).argmin()]
     in_blood = deviation(slowest[:, z, y, x - 1] - 2 * slowest[:, z, y, x] + slowest[:, z, y, x + 1])
-    return np.fmax(deviation(np.diff(series, 2, axis=1).reshape(len(series), -1)), in_blood)
+    return np.fmax(deviation(curvature.reshape(len(series), -1)), in_blood)
 
 
 class ResultStep(Step):

@@ -143,7 +143,7 @@ def _figures(result: Result, frame: int, limit_cm_s: int) -> Iterator[str]:
 
     if len(result.velocity):
         aspect = _aspect(result)
-        angiogram = result.pcmra.max(0)
+        angiogram = (result.pcmra * result.mask).max(0)
         yield figure(
             Image.fromarray(_bytes(angiogram / (np.percentile(angiogram, 99.8) or 1))),
             "PC-MRA, projected along z",
