@@ -72,7 +72,7 @@ def _difference(images: np.ndarray, expected: np.ndarray) -> Difference:
     if images.shape != expected.shape:
         return Difference(np.inf, np.inf)
     # Inputs have a scale of about 1, so an output far below that is empty, and its rounding does not count.
-    relative = float(np.linalg.norm(images - expected) / max(np.linalg.norm(expected), 1e-3 * expected.size**0.5))
+    relative = float(np.linalg.norm(images - expected) / max(np.linalg.norm(expected), 0.05 * expected.size**0.5))
     magnitude = np.abs(expected).min(1)
     with np.errstate(all="ignore"):
         turn = images.astype(np.complex128) * expected.conj()

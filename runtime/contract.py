@@ -54,6 +54,8 @@ class ModelInfo(Coverage, _Versioned):
     bytes_per_voxel_frame: PositiveInt
     """The working memory of one run."""
     half_precision: bool = False
+    caution: str = ""
+    """A warning for every result."""
 
     @classmethod
     def from_metadata(cls, metadata: dict[str, str], name: str) -> "ModelInfo":

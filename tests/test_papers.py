@@ -232,6 +232,7 @@ def test_clears_export_is_within_five_percent_of_nmapg():
 def test_cmag_runs_on_3d_scans_and_says_that_it_is_not_trained_for_them(scan):
     about = reconstruct(scan, model="cmag").attributes
     assert about["data_residual"] < 0.2
+    assert "demonstration weights" in about["warnings"][1]
     assert "not trained for 3D" in about["model_outside_range"]
 
 

@@ -43,6 +43,15 @@ def test_served_velocities_equal_offline_ones(name, server, scan, result):
     wait_for(lambda: server.kept() <= before)
 
 
+def test_a_settings_file_and_the_corrections_apply_on_the_server(tmp_path):
+    scan, _ = simulate(matrix=(12, 20, 7), frames=6, pattern="full", rate=1, offset_cm_s=5, peak_cm_s=200)
+    (tmp_path / "site.toml").write_text('venc = 100\ndirections = "FH, ap, -RL"')
+    expected = reconstruct(scan, settings=tmp_path / "site.toml")
+    assert [entry["applied"] for entry in expected.attributes["corrections"]] == [False, True, True]
+    with serve(tmp_path, "--settings", tmp_path / "site.toml") as server:
+        assert_images_show(decode(server.exchange(as_stream(scan))), expected)
+
+
 def test_parameters_come_from_the_chain_the_header_and_the_message(server, scan):
     stated = "<userParameterString><name>venc</name><value>70</value></userParameterString></userParameters>"
     in_header = with_header(scan, "</userParameters>", stated)

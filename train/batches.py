@@ -109,7 +109,7 @@ class Batches(Dataset[list[Example]]):
     def _unlabelled(self, phase: Phase, rng: np.random.Generator) -> Example:
         rule, number = self._recipe.self_supervision, int(rng.integers(len(self._self_supervised)))
         slab = self._self_supervised[number].draw(phase, rng)
-        split_rng = np.random.default_rng([number, rng.integers(rule.splits)]) if rule.splits else rng
+        split_rng = np.random.default_rng([number, int(rng.integers(rule.splits))]) if rule.splits else rng
         withheld = withheld_points(slab.sampling, rule, split_rng)
         return make_example(slab, self._recipe.scaling, _encodings(slab, rule.one_encoding, rng), withheld)
 

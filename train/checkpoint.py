@@ -37,6 +37,7 @@ class Checkpoint:
             **coverage,
             method=recipe.method,
             scaling=recipe.scaling,
+            caution=recipe.caution,
             max_encodings=model.max_encodings,
             readout_halo=model.readout_halo,
             readout_window=model.readout_window,
@@ -86,7 +87,7 @@ def first_checkpoint(recipe: Recipe, path: Path) -> Checkpoint:
     origin = path if path.exists() else recipe.start_from
     source = load_checkpoint(origin) if origin else None
     if source and not recipe.method:
-        inherited = source.recipe.model_dump(include={"method", "architecture", "scaling", "loss"})
+        inherited = source.recipe.model_dump(include={"method", "architecture", "scaling", "loss", "caution"})
         # A curriculum is over by now.
         kept = {name: value for name, value in inherited["loss"].items() if not name.endswith(("_step", "_steps"))}
         # Slabs must be wide enough for a model that looks along the readout.

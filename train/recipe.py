@@ -54,6 +54,8 @@ class Recipe(BaseModel):
     start_from: str | None = None
     """A checkpoint to fine-tune. Where the recipe has no ``method``, the keys above and ``loss`` come from it."""
     seed: NonNegativeInt = 0
+    caution: str = ""
+    """A warning that every result of the model carries."""
 
     data: list[str] = [SIMULATOR]
     self_supervised_data: list[str] = []

@@ -138,8 +138,8 @@ class TrainingData:
         return sorted(part for part in folder.iterdir() if part.is_dir())
 
     def remove_cache(self) -> None:
-        if self._is_first and self._cache.exists():
-            shutil.rmtree(self._cache)
+        if self._is_first:  # Machines that share the disk all try.
+            shutil.rmtree(self._cache, ignore_errors=True)
 
     def coverage(self, recipe: Recipe, earlier: Coverage | None) -> Coverage:
         """What a model has seen after this run, given what it had seen before."""

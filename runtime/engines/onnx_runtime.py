@@ -3,10 +3,9 @@
 import contextlib
 import io
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnxruntime
 
 from flowinfer.runtime.contract import OUTPUT_NAME
 from flowinfer.runtime.engines.base import Engine, Sizes
@@ -15,10 +14,15 @@ from flowinfer.runtime.errors import FlowError, explained
 from flowinfer.runtime.machine import core_count
 from flowinfer.runtime.preparation import Inputs
 
+if TYPE_CHECKING:  # Imported on first use: checkpoints and the methods without a model run without it.
+    from onnxruntime import InferenceSession
+
 CUDA_PROVIDER = "CUDAExecutionProvider"
 
 
-def _session(graph: bytes, threads: int, provider: Any) -> onnxruntime.InferenceSession:
+def _session(graph: bytes, threads: int, provider: Any) -> "InferenceSession":
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
@@ -27,7 +31,7 @@ def _session(graph: bytes, threads: int, provider: Any) -> onnxruntime.Inference
     return onnxruntime.InferenceSession(graph, options, providers=[provider], enable_fallback=0)
 
 
-def _run(session: onnxruntime.InferenceSession, inputs: Inputs) -> np.ndarray:
+def _run(session: "InferenceSession", inputs: Inputs) -> np.ndarray:
     with explained("the model failed", Exception):  # ONNX Runtime's errors share no other base class.
         (pairs,) = session.run([OUTPUT_NAME], inputs)
         return pairs.view(np.complex64)[..., 0]
@@ -38,10 +42,10 @@ class CpuEngine(Engine):
 
     def __init__(self, graph: bytes) -> None:
         self._graph = graph
-        self._sessions: dict[int, onnxruntime.InferenceSession] = {}
+        self._sessions: dict[int, InferenceSession] = {}
         self._lock = threading.Lock()
 
-    def session(self, threads: int) -> onnxruntime.InferenceSession:
+    def session(self, threads: int) -> "InferenceSession":
         with self._lock:
             if threads not in self._sessions:
                 self._sessions[threads] = _session(self._graph, threads, "CPUExecutionProvider")
@@ -60,6 +64,8 @@ class CudaEngine(Engine):
     name = "cuda"
 
     def __init__(self, graph: bytes, cuda: Cuda) -> None:
+        import onnxruntime
+
         if CUDA_PROVIDER not in onnxruntime.get_available_providers():
             raise FlowError("this build of ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place")
         with contextlib.redirect_stdout(io.StringIO()):  # It prints what it misses; the next step says what matters.

@@ -74,6 +74,8 @@ class Reconstruct(Step):
                 solver = Learned(sampling, readout, coils, model, context.settings.engine, context.notes.append)
                 if solver.outside_range:
                     context.warnings.append(f"the velocities are not reliable: {solver.outside_range}")
+                if model.info.caution:
+                    context.warnings.append(model.info.caution)
                 return solver
             if context.settings.engine != "auto":  # A named engine that is missing is an error even here.
                 model.engine(context.settings.engine)

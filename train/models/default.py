@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from flowinfer.train.example import Example
+from flowinfer.train.layers.precision import mixed_precision
 from flowinfer.train.losses import flow_loss
 from flowinfer.train.method import Method
 from flowinfer.train.operators import Problem, SampledSense, padded_encodings
@@ -53,7 +54,7 @@ class Model(Method):
         hidden = None
         for number, stage in enumerate(self.stages):
             features = torch.cat([_to_channels(images), _to_channels(gradient) * (2 / density.sqrt())], 2)
-            with torch.autocast(images.device.type, torch.bfloat16, enabled=self.mixed_precision and self.training):
+            with mixed_precision(images, self.mixed_precision and self.training):
                 output, hidden = stage(features, density.log() / 2 + 1, hidden)
             correction, blends, log_variances = output.float().split([CHANNELS, BLENDS, VARIANCES], 2)
             images = _blend(images, torch.sigmoid(2 * blends - 2), blur) + _from_channels(correction, sense.encodings)

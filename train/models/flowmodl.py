@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from flowinfer.train.example import Example
 from flowinfer.train.layers.padding import edge_padded
+from flowinfer.train.layers.precision import mixed_precision
 from flowinfer.train.losses import cosine_distance, flow_phase, length, weighted_mean
 from flowinfer.train.method import Method
 from flowinfer.train.operators import Problem, conjugate_gradients, padded_encodings
@@ -67,7 +68,7 @@ class Model(Method):
 
     def _advance(self, cascade: Any, images: Tensor, problem: Problem) -> Tensor:
         volumes = problem.as_volumes(padded_encodings(images - problem.start, ENCODINGS)).transpose(2, 3)
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.mixed_precision and self.training):
+        with mixed_precision(images, self.mixed_precision and self.training):
             change = cascade.denoiser(volumes.flatten(2, 3), problem.rate)
         change = change.float().reshape(volumes.shape).transpose(2, 3)[:, :, : images.shape[2]]
         denoised = images + change.flatten(4, 5)
