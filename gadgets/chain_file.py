@@ -13,7 +13,7 @@ from flowinfer.runtime.header import parse_xml
 from flowinfer.runtime.keywords import checked_keywords
 from flowinfer.runtime.settings import SETTING_NAMES, Settings
 from flowinfer.runtime.steps.base import Step
-from flowinfer.runtime.steps.results import WriteFiles
+from flowinfer.runtime.steps.write import WriteFiles
 
 SHIPPED_CHAINS = Path(__file__).parent / "chains"
 DEFAULT_CHAIN = "flow"

@@ -22,7 +22,8 @@ from flowinfer.runtime.steps.images import ResampleImages
 from flowinfer.runtime.steps.phases import CorrectBackground, CorrectMaxwell, SubtractPhases, UnwrapPhase
 from flowinfer.runtime.steps.readouts import CollectNoise, SelectImageReadouts, TransformReadouts
 from flowinfer.runtime.steps.reconstruct import Reconstruct
-from flowinfer.runtime.steps.results import CheckVelocity, DecodeVelocity, StackSlices
+from flowinfer.runtime.steps.stack import StackSlices
+from flowinfer.runtime.steps.velocity import CheckVelocity, DecodeVelocity
 
 STANDARD_STEPS: tuple[type[Step], ...] = (
     CollectNoise,

@@ -43,8 +43,8 @@ def slabs_with_halo(readout: int, halo: int, plane_bytes: int) -> list[Tile]:
 
 def strips(readout: int, line_bytes: int) -> list[Tile]:
     """For a 2D scan: the whole of it, unless that is large."""
-    fits = readout * line_bytes <= TILE_BYTES
-    return _tiles(readout, STRIP_HALO, readout if fits else max(int(TILE_BYTES / 3 // line_bytes), 5 * STRIP_HALO))
+    fits = readout * line_bytes <= 2 * TILE_BYTES
+    return _tiles(readout, STRIP_HALO, readout if fits else max(int(TILE_BYTES / 2 // line_bytes), 5 * STRIP_HALO))
 
 
 def _tiles(readout: int, halo: int, widest: int) -> list[Tile]:

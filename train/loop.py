@@ -25,7 +25,7 @@ from flowinfer.train.example import Example
 from flowinfer.train.method import Method
 from flowinfer.train.optimisation import Optimisation
 from flowinfer.train.recipe import DATA_KEYS, Recipe
-from flowinfer.train.recorded import TrainingData
+from flowinfer.train.training_data import TrainingData
 
 SAVE_EVERY = 100
 VALIDATION_STREAM = 2**31

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool2d
+from torch.nn.functional import avg_pool2d, max_pool2d, pad
 
 from flowinfer.train.example import IN_VESSEL
 from flowinfer.train.ssim import ssim
@@ -49,6 +49,13 @@ def multiscale_ssim_loss(images: Tensor, target: Tensor, roi: Tensor) -> Tensor:
     return 1 - similarity
 
 
+def _phase_error(images: Tensor, target: Tensor) -> Tensor:
+    """Of each encoding against the reference. The floor bounds its gradient where the estimate has no signal."""
+    product, true_product = (each[1:] * each[:1].conj() for each in (images, target))
+    turn = product * true_product.sgn().conj()
+    return torch.atan2(turn.imag, turn.real + 0.02)
+
+
 def flow_loss(images: Tensor, target: Tensor, vessels: Tensor, detail: float = 0) -> Tensor:
     """The error of the images and of their differences to the reference, plus that of the velocity in vessels.
 
@@ -64,11 +71,8 @@ def flow_loss(images: Tensor, target: Tensor, vessels: Tensor, detail: float = 0
     inside = vessels > IN_VESSEL
     if not inside.any():
         return loss
-    product, true_product = (each[1:, :, inside] * each[:1, :, inside].conj() for each in (images, target))
-    true_phase = true_product.angle()
-    # The floor bounds the gradient of the angle where the estimate has no signal yet.
-    turn = product * true_product.sgn().conj()
-    phase_error = torch.atan2(turn.imag, turn.real + 0.02)
+    true_phase = flow_phase(target[:, :, inside])
+    phase_error = _phase_error(images[:, :, inside], target[:, :, inside])
     phase = true_phase + phase_error
     speed, true_speed = length(phase), length(true_phase)
     # Squared, so that the few systolic frames count as they do in a flow measurement.
@@ -78,3 +82,17 @@ def flow_loss(images: Tensor, target: Tensor, vessels: Tensor, detail: float = 0
     return (
         loss + 0.5 * length(phase_error).mean() + speed_error + detail * (0.3 * length(turned).mean() + magnitude_error)
     )
+
+
+def net_flow_loss(images: Tensor, target: Tensor, vessels: Tensor) -> Tensor:
+    """The phase error summed over patches round vessels, in each frame and over the cycle.
+
+    A small bias hardly shows in each voxel's error, yet it is what a flow measurement adds up.
+    """
+    inside = (vessels > IN_VESSEL).flatten(0, 1)
+    if len(images) == 1 or not inside.any():
+        return images.new_zeros((), dtype=torch.float32)
+    near = max_pool2d(inside[None].float(), 5, 1, 2)
+    error = _phase_error(images, target).flatten(2, 3) * near
+    summed = avg_pool2d(pad(error, (4, 4, 4, 4)), 9, 1)[:, :, inside]
+    return 2 * length(summed).mean() + 8 * length(summed.mean(1)).mean()

@@ -14,10 +14,11 @@ from torch.nn.functional import softplus
 
 from flowinfer.runtime.errors import FlowError
 from flowinfer.train.example import Example
+from flowinfer.train.layers.borrowed_grid import Grid, squared_modulus
 from flowinfer.train.layers.time_unet import TimeUnet
 from flowinfer.train.losses import flow_loss, l1_l2
 from flowinfer.train.method import Method
-from flowinfer.train.operators import Problem, SampledSense, conjugate_gradients
+from flowinfer.train.operators import Problem, conjugate_gradients
 from flowinfer.train.repeat import repeat
 
 SHARPNESS = 20.0
@@ -28,7 +29,7 @@ def _positive(raw: Tensor) -> Tensor:
     return softplus(SHARPNESS * raw) / SHARPNESS
 
 
-def raw_of_positive(value: Tensor) -> Tensor:
+def _raw_of_positive(value: Tensor) -> Tensor:
     return value + (-torch.expm1(-SHARPNESS * value)).log() / SHARPNESS
 
 
@@ -52,10 +53,10 @@ class Model(Method):
         self.smoothing, self.momentum, self.splitting = smoothing, momentum, splitting
         self.bytes_per_voxel_frame = 2000 + 80 * widths[0]
         self.network = TimeUnet(widths)
-        self.penalties = nn.Parameter(raw_of_positive(torch.full((unrolls,), 0.2)))
-        self.dual_steps = nn.Parameter(raw_of_positive(torch.full((unrolls,), 0.2)))
+        self.penalties = nn.Parameter(_raw_of_positive(torch.full((unrolls,), 0.2)))
+        self.dual_steps = nn.Parameter(_raw_of_positive(torch.full((unrolls,), 0.2)))
         self.magnitude_weights = nn.Parameter(torch.full((unrolls,), 0.15))
-        self.step_lengths = nn.Parameter(raw_of_positive(torch.full((unrolls, steps), first_step_length)))
+        self.step_lengths = nn.Parameter(_raw_of_positive(torch.full((unrolls, steps), first_step_length)))
         self.momenta = nn.Parameter(torch.full((unrolls, steps), 0.9))
 
     def solve(self, problem: Problem) -> Tensor:
@@ -66,12 +67,12 @@ class Model(Method):
     def solve_for_training(self, problem: Problem, example: Example) -> Tensor:
         return self._unroll(problem, self._training_grid(problem, example))
 
-    def _training_grid(self, problem: Problem, example: Example) -> "Grid":
+    def _training_grid(self, problem: Problem, example: Example) -> Grid:
         grid = Grid(problem)
         if example.withheld:
             grid.missing = grid.missing * (1 - Grid(Problem(**example.withheld)).acquired)
         elif self.magnitudes == "oracle":
-            grid.borrowed = _squares(grid.sense.forward(_as_images(example.target))).sqrt()
+            grid.borrowed = squared_modulus(grid.sense.forward(_as_images(example.target))).sqrt()
             grid.missing = 1 - grid.acquired
         return grid
 
@@ -89,7 +90,7 @@ class Model(Method):
     def kspace_distance(self, kspace: Tensor, target: Tensor) -> Tensor:
         return l1_l2(torch.complex(*kspace.unbind(-2)), torch.complex(*target.unbind(-2)))
 
-    def _unroll(self, problem: Problem, grid: "Grid") -> Tensor:
+    def _unroll(self, problem: Problem, grid: Grid) -> Tensor:
         first = problem.first_images()
         by_cg = self.magnitudes == "none" and self.splitting != "pgd"
 
@@ -116,13 +117,13 @@ class Model(Method):
         dual = first - problem.start if by_cg and self.splitting == "admm" else torch.zeros_like(first)
         return repeat(self.unrolls, unroll, first, dual)[0]
 
-    def _descend(self, grid: "Grid", start: Tensor, anchor: Tensor, penalty: Tensor, number: Tensor) -> Tensor:
+    def _descend(self, grid: Grid, start: Tensor, anchor: Tensor, penalty: Tensor, number: Tensor) -> Tensor:
         weight = grid.missing * self.magnitude_weights[number] * float(self.magnitudes != "none")
         lengths, momenta = _positive(self.step_lengths[number]), self.momenta[number]
 
         def gradient(images: Tensor) -> Tensor:
             kspace = grid.sense.forward(images)
-            pull = magnitude_pull(_squares(kspace), grid.borrowed, self.smoothing, self.epsilon)
+            pull = magnitude_pull(squared_modulus(kspace), grid.borrowed, self.smoothing, self.epsilon)
             return grid.sense.adjoint((grid.weights + weight * pull) * kspace - grid.data) + penalty * (images - anchor)
 
         def step(index: Tensor, images: Tensor, mean: Tensor, energy: Tensor) -> tuple[Tensor, ...]:
@@ -136,18 +137,12 @@ class Model(Method):
                     move = gradient(images)
                 case "adam":
                     slope, count = gradient(images), index.float() + 1
-                    mean, energy = 0.9 * mean + 0.1 * slope, 0.999 * energy + 0.001 * _squares(slope, 3)
+                    mean, energy = 0.9 * mean + 0.1 * slope, 0.999 * energy + 0.001 * squared_modulus(slope, 3)
                     move = mean / (1 - 0.9**count) / (energy / (1 - 0.999**count)).clamp_min(1e-8).sqrt()
             return images - lengths[index] * move, mean, energy
 
         nothing = torch.zeros_like(start)
         return repeat(self.steps, step, start, nothing, nothing[:, :, :, :1])[0]
-
-
-def _squares(pairs: Tensor, axis: int = 6) -> Tensor:
-    """The squared modulus; the axis of real and imaginary part stays, with size 1."""
-    real, imag = (pairs * pairs).split(1, axis)
-    return real + imag
 
 
 def _as_images(target: Tensor) -> Tensor:
@@ -166,31 +161,3 @@ def magnitude_pull(squares: Tensor, borrowed: Tensor, smoothing: Smoothing, epsi
         return (torch.where(size < 1, squares / 2, size - 0.5) - borrowed) / size.clamp_min(1.0)
     smooth = size + softplus(-2 * SHARPNESS * size) / SHARPNESS
     return (smooth - borrowed) * torch.tanh(SHARPNESS * size) / size
-
-
-class Grid:
-    """The samples on the whole grid ``(T, V, Z, Y, B, X, 2, C)``; axes that a member does not vary over have size 1."""
-
-    def __init__(self, problem: Problem) -> None:
-        sampled, ky = problem.sense, problem.ky
-        lines = torch.arange(sampled.lines, device=ky.device)
-        all_lines = lines.expand(sampled.encodings, sampled.frames, sampled.partitions, -1)
-        self.sense = SampledSense(all_lines, torch.ones_like(all_lines, dtype=problem.maps.dtype)[None], problem.maps)
-
-        in_use = (problem.weights.sum(0) > 0).to(problem.maps.dtype)
-        placement = ((ky[:, :, :, None] == lines[:, None]).to(in_use.dtype) * in_use[:, :, :, None]).transpose(0, 1)
-        shape = (*placement.shape[:4], sampled.slabs)
-        samples = problem.samples.permute(2, 1, 3, 4, 0, 5, 7, 6).flatten(4)
-        samples = (placement @ samples).reshape(*shape, sampled.readout, 2, sampled.coils)
-        self.weights = (placement @ problem.weights.permute(2, 1, 3, 4, 0)).reshape(*shape, 1, 1, 1)
-        self.data = self.weights * samples
-        self.acquired = placement.sum(4).reshape(*shape[:4], 1, 1, 1, 1)
-        self.missing = (1 - self.acquired) * self.acquired.sum(0, keepdim=True).clamp_max(1.0)
-        """Delta: what another frame has and this one lacks."""
-
-        # The nearest frame with each point, the earlier of two, without wrapping: real-time frames are no cycle.
-        frames = torch.arange(sampled.frames, device=ky.device).to(in_use.dtype)
-        distance = (frames - frames[:, None] + 0.25).abs()[:, :, None] + 4096 * (1 - self.acquired.flatten(1))
-        magnitudes = _squares(samples).sqrt()
-        flat = magnitudes.flatten(4).flatten(1, 3)
-        self.borrowed = flat.gather(0, distance.argmin(1)[:, :, None].expand_as(flat)).reshape(magnitudes.shape)

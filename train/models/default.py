@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from flowinfer.train.example import Example
 from flowinfer.train.layers.precision import mixed_precision
-from flowinfer.train.losses import flow_loss
+from flowinfer.train.losses import flow_loss, net_flow_loss
 from flowinfer.train.method import Method
 from flowinfer.train.operators import Problem, SampledSense, padded_encodings
 
@@ -40,8 +40,19 @@ class Model(Method):
         self.stages = nn.ModuleList(_Stage(width, 2 if number % 3 == 1 else 1, number == 0) for number in range(stages))
         self.relaxations = nn.Parameter(torch.zeros(stages - 1))
 
-    def loss(self, example: Example, step: int, *, detail: float = 0, detail_from_step: int = 0) -> Tensor:
-        return flow_loss(self.estimate(example), example.target, example.vessels, detail * (step >= detail_from_step))
+    def loss(
+        self,
+        example: Example,
+        step: int,
+        *,
+        detail: float = 0,
+        detail_from_step: int = 0,
+        net_flow: float = 0,
+        net_flow_from_step: int = 0,
+    ) -> Tensor:
+        compared = self.estimate(example), example.target, example.vessels
+        loss = flow_loss(*compared, detail * (step >= detail_from_step))
+        return loss + net_flow * net_flow_loss(*compared) if step >= net_flow_from_step else loss
 
     def solve(self, problem: Problem) -> Tensor:
         sense, data, images, weights, maps = problem.sense, problem.data, problem.start, problem.weights, problem.maps

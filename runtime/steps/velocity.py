@@ -1,27 +1,19 @@
-"""Steps that make, check, join and write results."""
+"""Steps that decode the velocity, and check it."""
 
-import secrets
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from dataclasses import asdict
 from importlib.metadata import version
-from itertools import groupby
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from flowinfer.runtime.direction_check import check_directions
-from flowinfer.runtime.errors import FlowError, explained
-from flowinfer.runtime.outputs import DEFAULT_FORMATS, format_names, write_outputs
+from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.result import Result
-from flowinfer.runtime.steps.base import Context, Phases, Step
+from flowinfer.runtime.steps.base import Phases, Step
 
 PEAK_VOXELS = 10
 """The peak in the checks is that of the tenth fastest voxel, so that single outliers do not set it."""
 NOISE_VOXELS = 30_000
-STACK_TOLERANCE = 0.05
-"""Of the distance between slices."""
 
 
 class DecodeVelocity(Step):
@@ -101,13 +93,11 @@ def _noise_cm_s(velocity: np.ndarray, signal: np.ndarray) -> np.ndarray:
     return np.fmax(deviation(curvature.reshape(len(series), -1)), in_blood)
 
 
-class ResultStep(Step):
+class CheckVelocity(Step):
+    """The peak against the VENC, and the divergence test of the stated directions."""
+
     takes = gives = Result
     activity = "checks"
-
-
-class CheckVelocity(ResultStep):
-    """The peak against the VENC, and the divergence test of the stated directions."""
 
     def process(self, result: Result) -> Iterator[Result]:
         acquired, checks = result.acquired, result.attributes["checks"]
@@ -129,94 +119,4 @@ class CheckVelocity(ResultStep):
                         f"divergence of {check.best_other_per_s:.1f} /s, and the stated {','.join(stated)} "
                         f"{check.stated_per_s:.1f} /s",
                     )
-        yield result
-
-
-class StackSlices(ResultStep):
-    """Join the slices of a 2D scan along Z, by position, where one affine and one set of times fit them all."""
-
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._held: list[Result] = []
-
-    def process(self, result: Result) -> Iterator[Result]:
-        if "slice" in result.attributes["series"]:
-            self._held.append(result)
-        else:
-            yield result
-
-    def finish(self) -> Iterator[Result]:
-        def others(result: Result) -> list[tuple[str, int]]:
-            return [item for item in result.attributes["series"].items() if item[0] != "slice"]
-
-        for counters, group in groupby(sorted(self._held, key=others), others):
-            slices = sorted(group, key=lambda each: each.affine[:3, 3] @ each.affine[:3, 2] / each.voxel_mm[2])
-            if (affine := _stack_affine(slices)) is None:
-                self.context.notes.append(
-                    "the slices are not one evenly spaced, equally timed stack, so each is a result"
-                )
-                yield from slices
-            else:
-                yield _stacked(slices, affine, dict(counters))
-
-
-def _stack_affine(slices: Sequence[Result]) -> np.ndarray | None:
-    first = slices[0]
-    affine, normal = first.affine.copy(), first.affine[:3, 2] / first.voxel_mm[2]
-    spacing_mm = (slices[-1].affine[:3, 3] - affine[:3, 3]) @ normal / max(1, len(slices) - 1)
-    if len(first.mask) > 1 or spacing_mm < 0.01:
-        return None
-    affine[:3, 2] = spacing_mm * normal
-    for number, each in enumerate(slices):
-        if (
-            each.images.shape != first.images.shape
-            or not np.allclose(each.affine[:3, :3], first.affine[:3, :3], atol=1e-3)
-            or np.linalg.norm(each.affine[:3, 3] - affine[:3] @ (0, 0, number, 1)) > STACK_TOLERANCE * spacing_mm
-            or np.abs(each.times_ms - first.times_ms).max() > first.frame_ms / 2 + 5
-        ):
-            return None
-    return affine
-
-
-def _stacked(slices: Sequence[Result], affine: np.ndarray, series: dict[str, int]) -> Result:
-    first, records = slices[0], [each.attributes for each in slices]
-    arrays: dict[str, Any] = {
-        name: np.concatenate([getattr(each, name) for each in slices], -3)
-        for name in ("images", "magnitude", "mask", "velocity", "pcmra")
-    }
-    if any(each.wraps is not None for each in slices):
-        none = np.zeros(first.images[1:].shape, np.int8)
-        arrays["wraps"] = np.concatenate([none if each.wraps is None else each.wraps for each in slices], -3)
-    attributes = first.attributes | {
-        "series": series,
-        "rate": max(each["rate"] for each in records),
-        "data_residual": max(each["data_residual"] for each in records),
-        "checks": max((each["checks"] for each in records), key=lambda checks: checks.get("peak_cm_s", 0)),
-        "corrections": [entry | {"z": z} for z, each in enumerate(records) for entry in each["corrections"]],
-    }
-    return replace(
-        first,
-        **arrays,
-        affine=affine,
-        times_ms=np.mean([each.times_ms for each in slices], 0),
-        velocity_noise_cm_s=np.fmax.reduce([each.velocity_noise_cm_s for each in slices]),
-        attributes=attributes,
-    )
-
-
-class WriteFiles(ResultStep):
-    """For a server's chain: also write each result into a new folder in ``folder``, which only its owner can read."""
-
-    activity = "write"
-
-    def __init__(self, context: Context, *, folder: Path, format: str = DEFAULT_FORMATS) -> None:
-        super().__init__(context)
-        self._folder = folder.expanduser() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-        self._formats = format_names(format)
-
-    def process(self, result: Result) -> Iterator[Result]:
-        with explained("cannot make a folder for the result's files", OSError):
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        write_outputs(result, self._folder / result.series_name, self._formats)
-        self.context.notes.append(f"the files are in the folder {self._folder.name}")
         yield result
