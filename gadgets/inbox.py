@@ -12,9 +12,8 @@ from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.header import Header
 from flowinfer.runtime.mrd_messages import TEXT_PREFIX, Kind, Message, StreamError
 from flowinfer.runtime.mrd_stream import parameters_in
-from flowinfer.runtime.readouts import flag_mask
+from flowinfer.runtime.readouts import NOT_IMAGE_DATA, flag_mask
 from flowinfer.runtime.settings import Settings
-from flowinfer.runtime.steps.readouts import NOT_IMAGE_DATA
 
 NOISE = int(flag_mask(ismrmrd.ACQ_IS_NOISE_MEASUREMENT))
 NOT_IMAGE = int(flag_mask(*NOT_IMAGE_DATA))

@@ -12,7 +12,7 @@ import click
 from flowinfer.runtime.atomic import atomic_path, check_writable
 from flowinfer.runtime.command_line import Command, one_line_errors, setting_options
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.inputs import find_scans
+from flowinfer.runtime.inputs import case_label, find_scans
 from flowinfer.runtime.job import Job
 from flowinfer.runtime.outputs import DEFAULT_FORMATS, FORMATS, format_names
 from flowinfer.runtime.settings import Settings
@@ -54,6 +54,8 @@ def main(
     Settings().updated(options)
     names = format_names(formats if formats is not None else saved_formats or DEFAULT_FORMATS)
     scans = list(dict.fromkeys(scan for path in inputs for scan in find_scans(path)))
+    if "submission" in names and not all(map(case_label, scans)):
+        raise FlowError("--format submission is for challenge cases only")
     is_cohort = len(scans) > 1 or bool(scheduler)
     if is_cohort and STANDARD_INPUT in scans:
         raise FlowError("standard input can only be read on its own")

@@ -79,8 +79,11 @@ def _frames(head: np.ndarray, varying: list[str], context: Context) -> tuple[np.
     """Each readout's frame (-1 to leave it out) and time, and whether each repetition is a series of its own."""
     counters, since_trigger, mode = head["idx"], head["physiology_time_stamp"][:, 0], context.settings.repetition_mode
     count = context.settings.retro_frames
-    if count is None:
-        count = int(context.header.user_number("RetroGatedImages")) if np.ptp(since_trigger) else 0
+    stated = (context.header.limit("phase", "maximum") or 0) + 1
+    if count is None and np.ptp(since_trigger):
+        # Frames that the header states and the counter does not tell apart were left to the reconstruction to sort.
+        count = int(context.header.user_number("RetroGatedImages")) or stated * (stated > 1 and "phase" not in varying)
+    count = count or 0
     if mode == "frames" or (mode == "auto" and count <= 0 and "repetition" in varying and "phase" not in varying):
         if "phase" in varying:
             raise FlowError(
@@ -95,11 +98,8 @@ def _frames(head: np.ndarray, varying: list[str], context: Context) -> tuple[np.
         )
     apart = mode != "average" and "repetition" in varying
     if count <= 0:
-        if (found := int(counters["phase"].max()) + 1) < (
-            stated := (context.header.limit("phase", "maximum") or 0) + 1
-        ):
-            remedy = f"; bin by time with --retro-frames {stated}" if found == 1 and np.ptp(since_trigger) else ""
-            context.warnings.append(f"the header states {stated} frames, but only the first {found} have data{remedy}")
+        if (found := int(counters["phase"].max()) + 1) < stated:
+            context.warnings.append(f"the header states {stated} frames, but only the first {found} have data")
         return counters["phase"].astype(np.int64), TICK_MS * since_trigger, apart
     binning = bin_by_time(head["acquisition_time_stamp"], since_trigger, min(count, MAX_FRAMES + 1))
     beats = context.attributes["heartbeats"] = binning.heartbeats

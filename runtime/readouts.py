@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+import ismrmrd
 import numpy as np
 from ismrmrd.hdf5 import acquisition_header_dtype
 
@@ -14,6 +15,17 @@ BLOCK_READOUTS = 256
 BLOCK_BYTES = 16 * 2**20
 TICK_MS = 2.5
 """The unit of ISMRMRD time stamps."""
+NOT_IMAGE_DATA = {
+    ismrmrd.ACQ_IS_NOISE_MEASUREMENT: "noise",
+    ismrmrd.ACQ_IS_NAVIGATION_DATA: "navigator",
+    ismrmrd.ACQ_IS_PHASECORR_DATA: "phase correction",
+    ismrmrd.ACQ_IS_HPFEEDBACK_DATA: "feedback",
+    ismrmrd.ACQ_IS_DUMMYSCAN_DATA: "dummy",
+    ismrmrd.ACQ_IS_RTFEEDBACK_DATA: "feedback",
+    ismrmrd.ACQ_IS_SURFACECOILCORRECTIONSCAN_DATA: "surface-coil correction",
+    ismrmrd.ACQ_IS_PHASE_STABILIZATION_REFERENCE: "phase stabilisation",
+    ismrmrd.ACQ_IS_PHASE_STABILIZATION: "phase stabilisation",
+}
 
 
 def flag_mask(*flags: int) -> np.uint64:

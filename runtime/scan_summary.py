@@ -9,10 +9,9 @@ import numpy as np
 from flowinfer.runtime.chain import Chain
 from flowinfer.runtime.coil_maps import has_calibration
 from flowinfer.runtime.errors import FlowError, quoted
-from flowinfer.runtime.readouts import RawScan, Readouts, joined_heads
+from flowinfer.runtime.readouts import NOT_IMAGE_DATA, RawScan, Readouts, joined_heads
 from flowinfer.runtime.sampling import Sampling
 from flowinfer.runtime.steps.base import Context, Scan
-from flowinfer.runtime.steps.readouts import NOT_IMAGE_DATA
 from flowinfer.runtime.velocity import stated_encoding
 
 

@@ -15,6 +15,7 @@ SHIPPED_MODELS = Path(__file__).parent / "models"
 CG_SENSE, LLR, ZERO_FILLED = "cg-sense", "llr", "zero-filled"
 ENGINES = ("tensorrt", "cuda", "cpu")
 """The fastest first."""
+BACKGROUND_ORDER = 2
 IMAGE_AXES = ("read", "phase", "slice")
 PATIENT_AXES = ("RL", "AP", "FH")
 """Towards the patient's left, back and head: +L, +P, +S."""
@@ -90,7 +91,8 @@ def _switch(value: Any) -> bool:
 
 
 def _background(value: Any) -> int | str:
-    text = _one_of("order of the background fit", "off", *"0123")("off" if value is False else value)
+    switches = {"on": BACKGROUND_ORDER, "true": BACKGROUND_ORDER, "false": "off"}
+    text = _one_of("order of the background fit", "off", *"0123")(switches.get(str(value).strip().lower(), value))
     return text if text == "off" else int(text)
 
 
@@ -161,7 +163,7 @@ class Settings:
         True, _switch, "on|off", "Correct Maxwell terms, where the header states them. Default: on."
     )
     background: int | str = _setting(
-        2, _background, "ORDER", "Of the fit to static tissue: 0 to 3, or off. Default: 2."
+        BACKGROUND_ORDER, _background, "ORDER", "Of the fit to static tissue: 0 to 3, or off. Default: 2."
     )
     unwrap: bool = _setting(True, _switch, "on|off", "Undo the aliasing of speeds above the VENC. Default: on.")
 

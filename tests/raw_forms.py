@@ -174,4 +174,7 @@ STAGES = [
     {"unknown elements and a NUL": lambda scan: with_header(scan, "</ismrmrdHeader>", "<odd/></ismrmrdHeader>\0")},
 ]
 """Any one form of each can be combined with the others', in this order."""
-FORMS = {name: form for stage in STAGES for name, form in stage.items()} | {"a wrong centre": with_wrong_siemens_centre}
+FORMS = {name: form for stage in STAGES for name, form in stage.items()} | {
+    "a wrong centre": with_wrong_siemens_centre,
+    "frames by time stamp only": editing(lambda head, data: head["idx"]["phase"].fill(0)),
+}

@@ -181,6 +181,8 @@ def one_file(scans, form, path):
 def test_the_flow_scan_is_found_among_measurements(form, full, clean, tmp_path):
     adjustment, flow = adjustment_scan(full), replace(full, blocks=full.blocks[1:])
     assert_same_result(reconstruct(one_file([adjustment, flow], form, tmp_path / "a")), clean)
+    noise = replace(full, blocks=full.blocks[:1])
+    assert_same_result(reconstruct(one_file([noise, flow, noise], form, tmp_path / "c")), clean)
     path = one_file([adjustment, FORMS["Siemens"](flow), flow], form, tmp_path / "b")
     with pytest.raises(FlowError, match="2 and 3 are both flow scans"):
         reconstruct(path)

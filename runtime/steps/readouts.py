@@ -9,21 +9,10 @@ from flowinfer.runtime.errors import FlowError, quoted
 from flowinfer.runtime.limits import MAX_COILS
 from flowinfer.runtime.measurements import noise_readouts
 from flowinfer.runtime.readout_grid import image_grid_size, in_image_space
-from flowinfer.runtime.readouts import Readouts
+from flowinfer.runtime.readouts import NOT_IMAGE_DATA, Readouts
 from flowinfer.runtime.sources import open_scan
 from flowinfer.runtime.steps.base import Context, Step
 
-NOT_IMAGE_DATA = {
-    ismrmrd.ACQ_IS_NOISE_MEASUREMENT: "noise",
-    ismrmrd.ACQ_IS_NAVIGATION_DATA: "navigator",
-    ismrmrd.ACQ_IS_PHASECORR_DATA: "phase correction",
-    ismrmrd.ACQ_IS_HPFEEDBACK_DATA: "feedback",
-    ismrmrd.ACQ_IS_DUMMYSCAN_DATA: "dummy",
-    ismrmrd.ACQ_IS_RTFEEDBACK_DATA: "feedback",
-    ismrmrd.ACQ_IS_SURFACECOILCORRECTIONSCAN_DATA: "surface-coil correction",
-    ismrmrd.ACQ_IS_PHASE_STABILIZATION_REFERENCE: "phase stabilisation",
-    ismrmrd.ACQ_IS_PHASE_STABILIZATION: "phase stabilisation",
-}
 ONLY_CARTESIAN = "only Cartesian scans can be reconstructed, so use a tool that grids"
 
 
