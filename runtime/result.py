@@ -114,6 +114,6 @@ def read_result(path: str | Path) -> Result:
             name: file[name][()] for name in (*ARRAYS, *VELOCITY_ARRAYS, "wraps") if name in ARRAYS or name in file
         }
     shape = arrays["magnitude"].shape
-    for name, empty in zip(VELOCITY_ARRAYS, ((0, *shape), (0, 3), 0, 0, shape[1:]), strict=True):
+    for name, empty in zip(VELOCITY_ARRAYS, ((0, *shape), (0, 3), (0,), (0,), shape[1:]), strict=True):
         arrays.setdefault(name, np.zeros(empty, np.float32))
     return Result(**arrays, attributes=attributes)
