@@ -198,8 +198,7 @@ def relative_error(scan, truth, model):
 @pytest.mark.parametrize(
     ("model", "choices"),
     [
-        *((name, SLAB) for name in ("flowmodl", "jssl", "llr")),
-        ("clear", SLAB | {"encodings": 2}),
+        *((name, SLAB) for name in ("clear", "flowmodl", "jssl", "llr")),
         *(
             (
                 "cmag",

@@ -141,7 +141,7 @@ def test_the_formats_own_library_reads_our_files(scan, scan_file):
     assert (last.idx.set, last.idx.phase) == (3, 5)
 
 
-@pytest.mark.parametrize(("fault", "has_noise_scan"), product(["noisy", "dead"], [True, False]))
+@pytest.mark.parametrize(("fault", "has_noise_scan"), list(product(["noisy", "dead"], [True, False])))
 def test_a_faulty_coil_does_no_harm(fault, has_noise_scan, full, clean):
     rng = np.random.default_rng(0)
     blocks = [Readouts(block.head, block.data.copy()) for block in full.blocks]

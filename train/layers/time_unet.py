@@ -62,7 +62,8 @@ class TimeUnet(nn.Module):
         height, width = images.shape[2:]
         centred = images - (mean := images.mean((2, 3), keepdim=True))
         count = torch.ones_like(images[0, 0]).sum()
-        deviation = (centred.square().sum((2, 3), keepdim=True) / (count - 1).clamp_min(1.0)).clamp_min(1e-12).sqrt()
+        variance = centred.square().sum((2, 3), keepdim=True) / (count - 1).clamp_min(1.0)
+        deviation = variance.clamp_min(1e-12).sqrt()
         angles = unroll * 10000 ** (-torch.arange(FREQUENCIES, device=images.device) / FREQUENCIES)
         embedded = silu(self.embedding(torch.cat([angles.cos(), angles.sin()])))
 
@@ -73,7 +74,8 @@ class TimeUnet(nn.Module):
         hidden = self.after_attention(self.attention(self.before_attention(skips[-1], embedded)), embedded)
         for block in self.decoder:
             hidden = block(hidden if block.resampling else torch.cat([hidden, skips.pop()], 1), embedded)
-        return self.tail(silu(self.last_norm(hidden)))[:, :, :height, :width] * deviation + mean
+        # Without the floor, so that an empty image stays exactly empty: Adam's steps would magnify any trace.
+        return self.tail(silu(self.last_norm(hidden)))[:, :, :height, :width] * (variance / deviation) + mean
 
 
 class _Block(nn.Module):
