@@ -33,7 +33,7 @@ class OnnxModel:
         self.sha256 = hashlib.sha256(graph).hexdigest()
         self._cpu = CpuEngine(graph)
         with explained(f"{name} is damaged or not an ONNX model; export it again with flow-export", Exception):
-            session = self._cpu.session(1)
+            session = self._cpu.session()
         metadata = session.get_modelmeta().custom_metadata_map
         follows_contract = {entry.name for entry in session.get_inputs()} == INPUT_AXES.keys()
         self.info = ModelInfo.from_metadata(metadata if follows_contract else {}, name)

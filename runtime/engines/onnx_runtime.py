@@ -2,13 +2,14 @@
 
 import contextlib
 import io
+import math
 import threading
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from flowinfer.runtime.contract import OUTPUT_NAME
-from flowinfer.runtime.engines.base import Engine, Sizes
+from flowinfer.runtime.engines.base import Engine, Sizes, sizes_of
 from flowinfer.runtime.engines.cuda import LANES, Cuda, slabs_that_fit
 from flowinfer.runtime.errors import FlowError, explained
 from flowinfer.runtime.machine import core_count
@@ -18,16 +19,17 @@ if TYPE_CHECKING:  # Imported on first use: checkpoints and the methods without 
     from onnxruntime import InferenceSession
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
+MAX_PLANNED_VOXEL_FRAMES = 100_000
+MAX_PLANS = 100
 
 
-def _session(graph: bytes, threads: int, provider: Any) -> "InferenceSession":
+def _session(graph: bytes, threads: int, provider: Any, *, planned: bool = False) -> "InferenceSession":
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
-    # A memory plan is stored for each input shape, so a server's memory would grow with every new scan.
-    options.enable_mem_pattern = False
+    options.enable_mem_pattern = planned
     return onnxruntime.InferenceSession(graph, options, providers=[provider], enable_fallback=0)
 
 
@@ -38,24 +40,40 @@ def _run(session: "InferenceSession", inputs: Inputs) -> np.ndarray:
 
 
 class CpuEngine(Engine):
+    """Small slabs run with a memory plan, which gives each run one block of its own.
+
+    Without it, runs on different cores trade buffers, and lose them from their caches. A large slab does not fit a
+    cache anyway, and the block would double its memory.
+    """
+
     name = "cpu"
 
     def __init__(self, graph: bytes) -> None:
         self._graph = graph
-        self._sessions: dict[int, InferenceSession] = {}
+        self._sessions: dict[tuple[int, bool], InferenceSession] = {}
+        self._planned_sizes: set[tuple[int, ...]] = set()
         self._lock = threading.Lock()
 
-    def session(self, threads: int) -> "InferenceSession":
+    def session(self, threads: int = 1, *, planned: bool = True) -> "InferenceSession":
         with self._lock:
-            if threads not in self._sessions:
-                self._sessions[threads] = _session(self._graph, threads, "CPUExecutionProvider")
-            return self._sessions[threads]
+            if len(self._planned_sizes) > MAX_PLANS:  # A session keeps every plan, so a server's memory would grow.
+                self._sessions.clear()
+                self._planned_sizes.clear()
+            if (threads, planned) not in self._sessions:
+                self._sessions[threads, planned] = _session(
+                    self._graph, threads, "CPUExecutionProvider", planned=planned
+                )
+            return self._sessions[threads, planned]
 
     def warm(self) -> None:
-        self.session(core_count())
+        self.session(core_count(), planned=False)
 
     def run(self, inputs: Inputs, threads: int = 1) -> np.ndarray:
-        return _run(self.session(threads), inputs)
+        sizes = sizes_of(inputs)
+        planned = threads == 1 and math.prod(sizes[axis] for axis in "BTXZY") <= MAX_PLANNED_VOXEL_FRAMES
+        if planned:
+            self._planned_sizes.add(tuple(sizes.values()))
+        return _run(self.session(threads, planned=planned), inputs)
 
 
 class CudaEngine(Engine):
