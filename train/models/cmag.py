@@ -47,7 +47,10 @@ class Model(Method):
         epsilon: PositiveFloat = 1e-4,
         first_step_length: PositiveFloat = 0.15,
     ) -> None:
-        """Without ``magnitudes`` the inner ``steps`` of ADMM and VSQP are conjugate gradients."""
+        """Without ``magnitudes`` the inner ``steps`` of ADMM and VSQP are conjugate gradients.
+
+        Adam moves every voxel by about the step length, so it needs a ``first_step_length`` near 0.01.
+        """
         super().__init__()
         self.unrolls, self.steps, self.magnitudes, self.epsilon = unrolls, steps, magnitudes, epsilon
         self.smoothing, self.momentum, self.splitting = smoothing, momentum, splitting
@@ -138,7 +141,8 @@ class Model(Method):
                 case "adam":
                     slope, count = gradient(images), index.float() + 1
                     mean, energy = 0.9 * mean + 0.1 * slope, 0.999 * energy + 0.001 * squared_modulus(slope, 3)
-                    move = mean / (1 - 0.9**count) / (energy / (1 - 0.999**count)).clamp_min(1e-8).sqrt()
+                    # With a lower floor, rounding would set the direction of whole steps where the gradient vanishes.
+                    move = mean / (1 - 0.9**count) / (energy / (1 - 0.999**count)).clamp_min(1e-5).sqrt()
             return images - lengths[index] * move, mean, energy
 
         nothing = torch.zeros_like(start)
