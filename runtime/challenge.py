@@ -1,7 +1,7 @@
 """A case of the CMRx4DFlow challenge as raw data. Its dense k-space is read one frame at a time."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import h5py
@@ -54,9 +54,9 @@ def _unreadable(name: str) -> str:
 @contextmanager
 def _variable(path: Path) -> Iterator[h5py.Dataset]:
     """The one that is named like its file, less the rate."""
-    with explained(_unreadable(path.name), *HDF5_ERRORS):
-        file = h5py.File(path, "r", locking=False)
-    with file:
+    with ExitStack() as stack:
+        with explained(_unreadable(path.name), *HDF5_ERRORS):  # As a stream, which HDF5 does not lock.
+            file = stack.enter_context(h5py.File(stack.enter_context(path.open("rb")), "r"))
         if not isinstance(variable := file.get(name := path.stem.rstrip("0123456789")), h5py.Dataset):
             raise FlowError(f"{path.name} holds no variable {name}")
         yield variable
@@ -64,7 +64,7 @@ def _variable(path: Path) -> Iterator[h5py.Dataset]:
 
 def _read(variable: h5py.Dataset, *index: int) -> np.ndarray:
     require_memory(32.0 * np.prod(variable.shape[len(index) :], dtype=float), "reading the case")
-    with explained(_unreadable(Path(variable.file.filename).name), *HDF5_ERRORS):
+    with explained(_unreadable(f"the file of {variable.name[1:]}"), *HDF5_ERRORS):
         values = variable[index]
         if not values.dtype.names:
             return values

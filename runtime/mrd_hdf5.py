@@ -13,14 +13,17 @@ from flowinfer.runtime.errors import FlowError, explained
 from flowinfer.runtime.readouts import BLOCK_BYTES, BLOCK_READOUTS, RawScan, Readouts, blocks_of
 
 DAMAGED = "the HDF5 file is cut short or damaged, so copy or convert it again"
-HDF5_ERRORS = (OSError, KeyError, ValueError, TypeError, RuntimeError, IndexError)
+HDF5_ERRORS = (OSError, KeyError, ValueError, TypeError, RuntimeError, IndexError, OverflowError)
 
 
 @contextmanager
-def open_hdf5(source: Path | BinaryIO) -> Iterator[list[RawScan]]:
-    """The file's measurements, in the order of their groups' names."""
+def open_hdf5(stream: BinaryIO) -> Iterator[list[RawScan]]:
+    """The file's measurements, in the order of their groups' names.
+
+    Given a path, HDF5 would take a lock, which fails on some shared disks and can clash with the caller's own.
+    """
     with explained(DAMAGED, *HDF5_ERRORS):
-        file = h5py.File(source, "r", locking=False)
+        file = h5py.File(stream, "r")
     with file:
         with explained(DAMAGED, *HDF5_ERRORS):
             groups = [file[name] for name in sorted(file, key=lambda name: (len(name), name)) if _is_raw(file[name])]

@@ -31,7 +31,6 @@ def open_scan(source: Source, measurement: int | None = None) -> Iterator[RawSca
         yield source
         return
     with ExitStack() as stack:
-        place: Path | BinaryIO
         if isinstance(source, str | os.PathLike):
             place, *others = find_scans(Path(source))
             if others:
@@ -42,9 +41,9 @@ def open_scan(source: Source, measurement: int | None = None) -> Iterator[RawSca
             with explained("cannot read the file", OSError):
                 stream = stack.enter_context(place.open("rb"))
         elif isinstance(source, io.BufferedReader):
-            place = stream = source
+            stream = source
         else:
-            place = stream = io.BufferedReader(source)  # type: ignore[arg-type]
+            stream = io.BufferedReader(source)  # type: ignore[arg-type]
             stack.callback(stream.detach)  # The caller's stream stays open.
         start = stream.peek(1)[:1]
         if not start:
@@ -53,6 +52,6 @@ def open_scan(source: Source, measurement: int | None = None) -> Iterator[RawSca
         if start != b"\x89":
             yield choose_measurement(scans_in_stream(stream), measurement)
         elif stream.seekable():
-            yield choose_measurement(stack.enter_context(open_hdf5(place)), measurement)
+            yield choose_measurement(stack.enter_context(open_hdf5(stream)), measurement)
         else:
             raise FlowError("HDF5 cannot be read from a pipe; give the file's path, or pipe an MRD stream")

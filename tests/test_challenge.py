@@ -3,6 +3,7 @@
 import csv
 import shutil
 
+import h5py
 import numpy as np
 import pytest
 from support import assert_refused, run, simulate, write_case
@@ -40,7 +41,8 @@ def root(truth, tmp_path_factory):
 
 
 def test_a_case_gives_images_on_its_own_scale_and_velocity_in_patient_axes(root, truth):
-    result = reconstruct(root / CASE / "kdata_full.mat", background="off")
+    with h5py.File(root / CASE / "kdata_full.mat"):  # As in a notebook that has looked at it first.
+        result = reconstruct(root / CASE / "kdata_full.mat", background="off")
     np.testing.assert_allclose(result.images, truth.images, atol=0.01)
     fh, ap, rl = np.angle(truth.images[1:] * truth.images[0].conj())[:, :, truth.roi] / np.pi
     np.testing.assert_allclose(result.velocity[:, :, truth.roi], [50 * rl, 100 * ap, 150 * fh], atol=1)

@@ -249,3 +249,8 @@ def test_foreign_hdf5_is_refused(tmp_path):
         file["dataset/xml"], file["dataset/data"] = "text", np.zeros(4)
     with pytest.raises(FlowError, match="no ISMRMRD raw data"):
         reconstruct(tmp_path / "other.h5")
+
+
+def test_a_file_that_the_caller_has_open(scan_file, result):
+    with h5py.File(scan_file):
+        assert_same_flow(reconstruct(scan_file), result)
