@@ -63,7 +63,7 @@ def test_shipped_models_are_valid_hold_no_paths_and_stay_on_a_gpu(name):
         ("flowmodl", {"modl": True, "cascades": 2}),
         ("cmag", {"magnitudes": "none"}),
         ("cmag", {"momentum": "polyak", "smoothing": "log-exp", "splitting": "pgd"}),
-        ("cmag", {"momentum": "adam", "smoothing": "smooth-l1", "splitting": "vsqp", "first_step_length": 0.01}),
+        ("cmag", {"momentum": "adam", "smoothing": "smooth-l1", "splitting": "vsqp"}),
     ],
     ids=str,
 )

@@ -45,11 +45,11 @@ class Model(Method):
         momentum: Literal["nesterov", "polyak", "none", "adam"] = "nesterov",
         splitting: Literal["admm", "vsqp", "pgd"] = "admm",
         epsilon: PositiveFloat = 1e-4,
-        first_step_length: PositiveFloat = 0.15,
+        first_step_length: PositiveFloat | None = None,
     ) -> None:
         """Without ``magnitudes`` the inner ``steps`` of ADMM and VSQP are conjugate gradients.
 
-        Adam moves every voxel by about the step length, so it needs a ``first_step_length`` near 0.01.
+        ``first_step_length`` is 0.15 unless given, or 0.01 for Adam, which moves every voxel by about that much.
         """
         super().__init__()
         self.unrolls, self.steps, self.magnitudes, self.epsilon = unrolls, steps, magnitudes, epsilon
@@ -59,6 +59,7 @@ class Model(Method):
         self.penalties = nn.Parameter(_raw_of_positive(torch.full((unrolls,), 0.2)))
         self.dual_steps = nn.Parameter(_raw_of_positive(torch.full((unrolls,), 0.2)))
         self.magnitude_weights = nn.Parameter(torch.full((unrolls,), 0.15))
+        first_step_length = first_step_length or (0.01 if momentum == "adam" else 0.15)
         self.step_lengths = nn.Parameter(_raw_of_positive(torch.full((unrolls, steps), first_step_length)))
         self.momenta = nn.Parameter(torch.full((unrolls, steps), 0.9))
 
