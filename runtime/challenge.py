@@ -38,7 +38,7 @@ def open_case(kspace_path: Path) -> Iterator[RawScan]:
 
         def blocks() -> Iterator[Readouts]:
             for encoding, frame in np.ndindex(encodings, frames):
-                dense = _read(kspace, encoding, frame)
+                dense = _read(kspace, kspace_path, encoding, frame)
                 kz, ky = np.nonzero(dense.any((0, 3)) if mask is None else mask[0, frame, 0, :, :, 0])
                 counters = np.broadcast_arrays(encoding, frame, kz, ky)
                 yield cartesian_readouts(dense[:, kz, ky].swapaxes(0, 1), counters, geometry, frame_ms)
@@ -62,9 +62,9 @@ def _variable(path: Path) -> Iterator[h5py.Dataset]:
         yield variable
 
 
-def _read(variable: h5py.Dataset, *index: int) -> np.ndarray:
+def _read(variable: h5py.Dataset, path: Path, *index: int) -> np.ndarray:
     require_memory(32.0 * np.prod(variable.shape[len(index) :], dtype=float), "reading the case")
-    with explained(_unreadable(f"the file of {variable.name[1:]}"), *HDF5_ERRORS):
+    with explained(_unreadable(path.name), *HDF5_ERRORS):
         values = variable[index]
         if not values.dtype.names:
             return values
@@ -80,7 +80,7 @@ def _optional(path: Path, shape: tuple[int, ...]) -> np.ndarray | None:
         # MATLAB drops axes of size 1 at one end.
         if [size for size in variable.shape if size > 1] != [size for size in shape if size > 1]:
             raise FlowError(f"{path.name} has the shape {variable.shape}, but the k-space needs {shape}")
-        return _read(variable).reshape(shape)
+        return _read(variable, path).reshape(shape)
 
 
 def _geometry(params: Params, matrix: tuple[int, ...]) -> Geometry:
