@@ -9,7 +9,7 @@ from reference_cases import in_vivo_images, in_vivo_scan, peak_flow_errors, scor
 from stress_set import CASES, VENC_CM_S, stress_scan
 
 from flowinfer.runtime import flow_through_plane, reconstruct
-from flowinfer.train.scores import VelocityScores, flow_phase, score_velocity
+from flowinfer.train.evaluation.scores import VelocityScores, flow_phase, score_velocity
 from flowinfer.train.simulation.aorta_scan import simulate_scan
 from flowinfer.train.simulation.protocol import Pattern, Protocol
 

@@ -6,7 +6,7 @@ import ismrmrd
 import numpy as np
 from measure import run_timed
 
-from flowinfer.runtime.sources import open_scan
+from flowinfer.runtime.readers.sources import open_scan
 
 PICS = ("pics", "-S", "-i", "100", "-b", "8", "-R", "L:7:7:0.001")
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from flowinfer.runtime.mrd_messages import CLOSE, Kind, read_messages
-from flowinfer.runtime.mrd_stream import messages_from_scan
-from flowinfer.runtime.readouts import RawScan
+from flowinfer.runtime.data.readouts import RawScan
+from flowinfer.runtime.readers.mrd_messages import CLOSE, Kind, read_messages
+from flowinfer.runtime.readers.mrd_stream import messages_from_scan
 
 BIN = Path(sys.executable).parent
 

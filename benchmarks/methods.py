@@ -7,8 +7,8 @@ from reference_cases import aorta_masks, in_vivo_images, in_vivo_scan
 
 from flowinfer.runtime import FlowError
 from flowinfer.runtime.settings import installed_models
-from flowinfer.train.evaluation import Case
-from flowinfer.train.evaluation_report import Row, markdown_table
+from flowinfer.train.evaluation.cases import Case
+from flowinfer.train.evaluation.report import Row, markdown_table
 from flowinfer.train.simulation.aorta_scan import simulate_scan, standard_geometry
 from flowinfer.train.simulation.protocol import Pattern, Protocol
 

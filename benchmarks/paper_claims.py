@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from flowinfer.runtime.mrd_hdf5 import write_hdf5
-from flowinfer.runtime.readouts import RawScan
-from flowinfer.train.evaluation import Case
-from flowinfer.train.loop import train
+from flowinfer.runtime.data.readouts import RawScan
+from flowinfer.runtime.readers.mrd_hdf5 import write_hdf5
+from flowinfer.train.checkpoints.torch_engine import TorchModel
+from flowinfer.train.evaluation.cases import Case
+from flowinfer.train.fitting.loop import train
 from flowinfer.train.recipe import Recipe, load_recipe
 from flowinfer.train.simulation.aorta_scan import Truth, simulate_scan, standard_geometry
 from flowinfer.train.simulation.protocol import Pattern, Protocol
-from flowinfer.train.torch_engine import TorchModel
 
 SLAB = Protocol(matrix=(6, 64, 20), frames=16, pattern=Pattern.FULL, rate=1)
 SLICE = Protocol(matrix=(64, 96, 1), frames=24, encodings=2, pattern=Pattern.FULL, rate=1)

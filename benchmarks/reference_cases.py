@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from flowinfer.runtime import KSpace, Result
-from flowinfer.runtime.fourier import to_kspace
-from flowinfer.train.scores import VelocityScores, flow_phase, score_velocity
+from flowinfer.runtime.data.fourier import to_kspace
+from flowinfer.train.evaluation.scores import VelocityScores, flow_phase, score_velocity
 from flowinfer.train.simulation.coils import complex_noise, surface_coils
 from flowinfer.train.simulation.patterns import sampling_mask
 from flowinfer.train.simulation.protocol import Pattern

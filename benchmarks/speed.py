@@ -20,12 +20,12 @@ from threadpoolctl import threadpool_limits
 
 from flowinfer.runtime import Result, read_result, reconstruct, write_outputs
 from flowinfer.runtime.chain import read_scans
-from flowinfer.runtime.coil_maps import estimate_maps
-from flowinfer.runtime.mrd_hdf5 import write_hdf5
-from flowinfer.runtime.outputs import DEFAULT_FORMATS, FORMATS
-from flowinfer.runtime.preparation import prepare, static_images
+from flowinfer.runtime.readers.mrd_hdf5 import write_hdf5
+from flowinfer.runtime.readers.sources import open_scan
 from flowinfer.runtime.settings import installed_models
-from flowinfer.runtime.sources import open_scan
+from flowinfer.runtime.solve.coil_maps import estimate_maps
+from flowinfer.runtime.solve.preparation import prepare, static_images
+from flowinfer.runtime.writers.outputs import DEFAULT_FORMATS, FORMATS
 from flowinfer.train.simulation.aorta_scan import simulate_scan
 from flowinfer.train.simulation.protocol import Pattern, Protocol
 
@@ -63,7 +63,7 @@ def through_interfaces(path: Path, model: str, interfaces: tuple[str, ...], fold
         steps = ", ".join(f"{name} {value:.2f}" for name, value in result.timings_s.items())
         figures.append(f"Python {seconds:.1f} s on {result.attributes['engine']} ({steps})")
     if "pytorch" in interfaces:
-        from flowinfer.train.torch_engine import TorchModel
+        from flowinfer.train.checkpoints.torch_engine import TorchModel
 
         checkpoint = TorchModel(model)
         for _ in range(2):  # The first run at a size is slower.
@@ -76,7 +76,7 @@ def steps(path: Path, result: Result, folder: Path) -> str:
     """Calibration and the model's arithmetic are measured on the central plane, and multiplied up."""
     from torch.utils.flop_counter import FlopCounterMode
 
-    from flowinfer.train.torch_engine import TorchModel
+    from flowinfer.train.checkpoints.torch_engine import TorchModel
 
     (scan,) = read_scans(path)
     planes = 1 if scan.sampling.shape[2] == 1 else len(scan.samples)
@@ -131,8 +131,8 @@ def reading(folder: Path) -> None:
 
 def tools(folder: Path) -> None:
     print(f"flow-infer --help: {min(run_timed(BIN / 'flow-infer', '--help')[0] for _ in range(3)):.2f} s")
-    from flowinfer.train.batches import Batches, Simulator
-    from flowinfer.train.checkpoint import SHIPPED_WEIGHTS, load_checkpoint
+    from flowinfer.train.checkpoints.checkpoint import SHIPPED_WEIGHTS, load_checkpoint
+    from flowinfer.train.data.batches import Batches, Simulator
 
     for name in sorted(path.stem for path in SHIPPED_WEIGHTS.glob("*.pt")):
         export_s, _ = run_timed(BIN / "flow-export", name, "-o", folder / f"{name}.onnx")

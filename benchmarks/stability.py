@@ -6,10 +6,10 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from flowinfer.runtime.fourier import TINY
-from flowinfer.runtime.machine import core_count
-from flowinfer.runtime.model import load_model
-from flowinfer.runtime.solvers import Learned
+from flowinfer.runtime.data.fourier import TINY
+from flowinfer.runtime.engines.model import load_model
+from flowinfer.runtime.solve.solvers import Learned
+from flowinfer.runtime.system.machine import core_count
 from flowinfer.train.simulation.random_scan import extreme_slab
 
 

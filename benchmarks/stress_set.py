@@ -3,7 +3,7 @@
 import numpy as np
 
 from flowinfer.runtime import KSpace
-from flowinfer.runtime.fourier import to_kspace
+from flowinfer.runtime.data.fourier import to_kspace
 from flowinfer.train.simulation.coils import complex_noise, surface_coils
 from flowinfer.train.simulation.patterns import sampling_mask
 from flowinfer.train.simulation.protocol import Pattern

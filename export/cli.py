@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from flowinfer.runtime.atomic import atomic_path, check_writable
-from flowinfer.runtime.command_line import Command
+from flowinfer.runtime.cli.command_line import Command
 from flowinfer.runtime.errors import FlowError, quoted
 from flowinfer.runtime.settings import split_list
+from flowinfer.runtime.system.atomic import atomic_path, check_writable
 
 
 @click.command(cls=Command)
@@ -51,7 +51,7 @@ def main(
         return
     if plot:
         check_writable([plot], overwrite=overwrite)
-        from flowinfer.train.clear_plot import write_clear_plot
+        from flowinfer.export.clear_plot import write_clear_plot
 
         write_clear_plot(checkpoint, plot)
         click.echo(f"Wrote {plot}")
@@ -67,8 +67,8 @@ def _export(name: str, output: Path, half: bool, max_sizes: dict[str, int] | Non
     check_writable(paths, overwrite=overwrite)
     from flowinfer.export.export_model import build_engine, export_model
     from flowinfer.runtime.engines import plans
-    from flowinfer.runtime.model import OnnxModel
-    from flowinfer.train.checkpoint import load_checkpoint
+    from flowinfer.runtime.engines.model import OnnxModel
+    from flowinfer.train.checkpoints.checkpoint import load_checkpoint
 
     if max_sizes is not None:
         plans.load_library()

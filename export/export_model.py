@@ -5,18 +5,18 @@ import hashlib
 from flowinfer.export.graph import export_graph
 from flowinfer.export.half import halve_convolutions
 from flowinfer.export.parity import SELF_CHECK_CASE, Difference, case_inputs, differences
-from flowinfer.runtime.contract import METADATA_KEY, ModelInfo
 from flowinfer.runtime.engines import plans
 from flowinfer.runtime.engines.base import SELF_CHECK_KEY, SelfCheck, Sizes
+from flowinfer.runtime.engines.contract import METADATA_KEY, ModelInfo
 from flowinfer.runtime.engines.cuda import Cuda
+from flowinfer.runtime.engines.model import OnnxModel, has_gpu
 from flowinfer.runtime.engines.onnx_runtime import CpuEngine
 from flowinfer.runtime.engines.profiles import default_profiles
 from flowinfer.runtime.engines.tensorrt import TensorRtEngine
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.model import OnnxModel, has_gpu
-from flowinfer.runtime.preparation import select_encodings
-from flowinfer.train.checkpoint import Checkpoint
-from flowinfer.train.torch_engine import TorchEngine
+from flowinfer.runtime.solve.preparation import select_encodings
+from flowinfer.train.checkpoints.checkpoint import Checkpoint
+from flowinfer.train.checkpoints.torch_engine import TorchEngine
 
 
 def export_model(checkpoint: Checkpoint, *, half: bool = False) -> tuple[bytes, dict[str, Difference]]:

@@ -10,9 +10,9 @@ import torch
 from onnx_ir.passes import common as passes
 
 from flowinfer.export.loops import roll_up_loops
-from flowinfer.runtime.contract import INPUT_AXES, OUTPUT_AXES, OUTPUT_NAME
+from flowinfer.runtime.engines.contract import INPUT_AXES, OUTPUT_AXES, OUTPUT_NAME
 from flowinfer.runtime.errors import FlowError
-from flowinfer.train.method import Method
+from flowinfer.train.unrolling.method import Method
 
 OPSET = 20
 TRACE_SIZES = {"B": 2, "V": 3, "T": 7, "Z": 11, "M": 5, "X": 9, "C": 6, "Y": 13}

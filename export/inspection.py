@@ -6,11 +6,11 @@ from pathlib import Path
 import onnx
 
 from flowinfer.export.graph import subgraphs
+from flowinfer.runtime.engines.model import load_model
 from flowinfer.runtime.engines.plans import read_plan, record_path
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.model import load_model
 from flowinfer.runtime.settings import installed_models
-from flowinfer.train.checkpoint import load_checkpoint
+from flowinfer.train.checkpoints.checkpoint import load_checkpoint
 
 
 def describe(name: str) -> dict[str, object]:

@@ -1,10 +1,10 @@
-"""Turn the one traced pass of each ``flowinfer.train.repeat`` into an ONNX ``Loop``."""
+"""Turn the one traced pass of each ``flowinfer.train.unrolling.repeat`` into an ONNX ``Loop``."""
 
 import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
-from flowinfer.train.repeat import MARKER_DOMAIN
+from flowinfer.train.unrolling.repeat import MARKER_DOMAIN
 
 
 def roll_up_loops(graph: GraphProto) -> None:

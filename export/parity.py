@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flowinfer.runtime.contract import ModelInfo
 from flowinfer.runtime.engines.base import Engine
-from flowinfer.runtime.preparation import Inputs, as_batch, prepare, select_encodings, static_images
+from flowinfer.runtime.engines.contract import ModelInfo
+from flowinfer.runtime.solve.preparation import Inputs, as_batch, prepare, select_encodings, static_images
 from flowinfer.train.simulation.patterns import sampling_mask
 from flowinfer.train.simulation.protocol import Pattern
 from flowinfer.train.simulation.random_scan import simulate_slab

@@ -8,12 +8,12 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 from flowinfer.runtime.chain import STANDARD_STEPS, Chain, Link
+from flowinfer.runtime.data.header import parse_xml
 from flowinfer.runtime.errors import FlowError, explained, quoted, unknown_name
-from flowinfer.runtime.header import parse_xml
-from flowinfer.runtime.keywords import checked_keywords
 from flowinfer.runtime.settings import SETTING_NAMES, Settings
 from flowinfer.runtime.steps.base import Step
 from flowinfer.runtime.steps.write import WriteFiles
+from flowinfer.runtime.system.keywords import checked_keywords
 
 SHIPPED_CHAINS = Path(__file__).parent / "chains"
 DEFAULT_CHAIN = "flow"

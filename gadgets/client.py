@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
-from flowinfer.gadgets.limits import HEALTH_QUERY, Limits
+from flowinfer.gadgets.server.limits import HEALTH_QUERY, Limits
 from flowinfer.runtime.errors import FlowError, explained
-from flowinfer.runtime.mrd_messages import CLOSE, Kind, Message, StreamError, read_messages
+from flowinfer.runtime.readers.mrd_messages import CLOSE, Kind, Message, StreamError, read_messages
 
 CONNECT_TIMEOUT_S = 10.0
 

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from flowinfer.gadgets.limits import STATE_VARIABLE, default_state_folder
-from flowinfer.gadgets.service import Service
-from flowinfer.gadgets.session import Session
+from flowinfer.gadgets.server.limits import STATE_VARIABLE, default_state_folder
+from flowinfer.gadgets.server.service import Service
+from flowinfer.gadgets.server.session import Session
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.mrd_messages import Kind, Message
+from flowinfer.runtime.readers.mrd_messages import Kind, Message
 
 CHAINS_VARIABLE = "FLOWINFER_CHAINS"
 SETTINGS_VARIABLE = "FLOWINFER_SETTINGS"

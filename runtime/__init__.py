@@ -4,28 +4,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flowinfer.runtime.arrays import KSpace as KSpace
     from flowinfer.runtime.chain import reconstruct as reconstruct
     from flowinfer.runtime.chain import reconstruct_all as reconstruct_all
+    from flowinfer.runtime.data.geometry import Geometry as Geometry
+    from flowinfer.runtime.data.result import Result as Result
+    from flowinfer.runtime.data.result import read_result as read_result
     from flowinfer.runtime.errors import FlowError as FlowError
-    from flowinfer.runtime.flow_curve import flow_through_mask as flow_through_mask
-    from flowinfer.runtime.flow_curve import flow_through_plane as flow_through_plane
-    from flowinfer.runtime.geometry import Geometry as Geometry
-    from flowinfer.runtime.outputs import write_outputs as write_outputs
-    from flowinfer.runtime.result import Result as Result
-    from flowinfer.runtime.result import read_result as read_result
+    from flowinfer.runtime.flow.flow_curve import flow_through_mask as flow_through_mask
+    from flowinfer.runtime.flow.flow_curve import flow_through_plane as flow_through_plane
+    from flowinfer.runtime.readers.arrays import KSpace as KSpace
+    from flowinfer.runtime.writers.outputs import write_outputs as write_outputs
 
 _MODULES = {
     "FlowError": "errors",
-    "Geometry": "geometry",
-    "KSpace": "arrays",
-    "Result": "result",
-    "flow_through_mask": "flow_curve",
-    "flow_through_plane": "flow_curve",
-    "read_result": "result",
+    "Geometry": "data.geometry",
+    "KSpace": "readers.arrays",
+    "Result": "data.result",
+    "flow_through_mask": "flow.flow_curve",
+    "flow_through_plane": "flow.flow_curve",
+    "read_result": "data.result",
     "reconstruct": "chain",
     "reconstruct_all": "chain",
-    "write_outputs": "outputs",
+    "write_outputs": "writers.outputs",
 }
 __all__ = list(_MODULES)
 

@@ -8,13 +8,13 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from flowinfer.runtime.data.header import Header
+from flowinfer.runtime.data.readouts import RawScan, Readouts
+from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.header import Header
-from flowinfer.runtime.readouts import RawScan, Readouts
-from flowinfer.runtime.result import Result
+from flowinfer.runtime.readers.sources import Source, open_scan
 from flowinfer.runtime.settings import Settings, misspelt_settings, setting_name
 from flowinfer.runtime.settings_file import read_settings_file
-from flowinfer.runtime.sources import Source, open_scan
 from flowinfer.runtime.steps.accumulate import Accumulate
 from flowinfer.runtime.steps.base import Context, Progress, Scan, Step
 from flowinfer.runtime.steps.coils import CalibrateFromReference, CompressCoils, WhitenNoise

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from flowinfer.runtime.data.limits import MAX_FRAMES
 from flowinfer.runtime.errors import FlowError, explained, quoted, unknown_name
-from flowinfer.runtime.limits import MAX_FRAMES
 
 SHIPPED_MODELS = Path(__file__).parent / "models"
 CG_SENSE, LLR, ZERO_FILLED = "cg-sense", "llr", "zero-filled"

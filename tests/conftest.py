@@ -7,8 +7,8 @@ from serving import serve
 from support import simulate
 
 from flowinfer.runtime import reconstruct
-from flowinfer.runtime.model import has_gpu
-from flowinfer.runtime.mrd_hdf5 import write_hdf5
+from flowinfer.runtime.engines.model import has_gpu
+from flowinfer.runtime.readers.mrd_hdf5 import write_hdf5
 from flowinfer.train.simulation.protocol import Pattern
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)

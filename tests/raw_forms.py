@@ -6,8 +6,8 @@ import ismrmrd
 import numpy as np
 from support import edited, with_header, with_parameters
 
-from flowinfer.runtime.fourier import resize_centred, to_image, to_kspace
-from flowinfer.runtime.readouts import Readouts, flag_mask
+from flowinfer.runtime.data.fourier import resize_centred, to_image, to_kspace
+from flowinfer.runtime.data.readouts import Readouts, flag_mask
 from flowinfer.train.simulation.coils import complex_noise
 
 X, Y, Z = 12, 20, 7

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from support import BIN
 
-from flowinfer.runtime.mrd_messages import CLOSE, Kind, Message
+from flowinfer.runtime.readers.mrd_messages import CLOSE, Kind, Message
 
 END = bytes(CLOSE)
 

@@ -13,9 +13,9 @@ from ismrmrd.serialization import ProtocolDeserializer
 from scipy.spatial.transform import Rotation
 
 from flowinfer.runtime import Geometry, KSpace
-from flowinfer.runtime.mrd_messages import CLOSE
-from flowinfer.runtime.mrd_stream import messages_from_scan
-from flowinfer.runtime.readouts import Readouts
+from flowinfer.runtime.data.readouts import Readouts
+from flowinfer.runtime.readers.mrd_messages import CLOSE
+from flowinfer.runtime.readers.mrd_stream import messages_from_scan
 from flowinfer.train.simulation.aorta_scan import simulate_scan, standard_geometry
 from flowinfer.train.simulation.coils import complex_noise
 from flowinfer.train.simulation.protocol import Protocol

@@ -10,11 +10,11 @@ import sys
 sys.path.insert(0, sys.argv[1])
 sys.modules.update(torch=None, onnx=None)
 from flowinfer.gadgets import chain_file
-from flowinfer.runtime import cli
-from flowinfer.train import simulate_cli
-assert cli.__file__.startswith(sys.argv[1]) and "flow" in chain_file.installed_chains()
-simulate_cli.main("-o scan.h5 --matrix 4,24,10 --frames 6 --rate 5".split(), standalone_mode=False)
-cli.main("scan.h5 -o out".split())
+from flowinfer.runtime.cli import infer
+from flowinfer.train.cli import simulate
+assert infer.__file__.startswith(sys.argv[1]) and "flow" in chain_file.installed_chains()
+simulate.main("-o scan.h5 --matrix 4,24,10 --frames 6 --rate 5".split(), standalone_mode=False)
+infer.main("scan.h5 -o out".split())
 """
 
 

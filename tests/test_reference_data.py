@@ -12,7 +12,7 @@ from support import run
 
 from flowinfer.export.cli import main as export_main
 from flowinfer.runtime import KSpace, reconstruct
-from flowinfer.train.challenge_scores import challenge_scores, msac_phase, without_background
+from flowinfer.train.evaluation.challenge_scores import challenge_scores, msac_phase, without_background
 from flowinfer.train.simulation.protocol import Pattern
 
 GENERATOR = "ismrmrd_generate_cartesian_shepp_logan"

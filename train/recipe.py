@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
-from flowinfer.runtime.contract import Scaling
+from flowinfer.runtime.engines.contract import Scaling
 from flowinfer.runtime.errors import FlowError, explained, unknown_name
 from flowinfer.train.simulation.variety import Variety
 

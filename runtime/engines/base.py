@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flowinfer.runtime.contract import INPUT_AXES, OUTPUT_NAME
+from flowinfer.runtime.data.fourier import TINY
+from flowinfer.runtime.engines.contract import INPUT_AXES, OUTPUT_NAME
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.fourier import TINY
-from flowinfer.runtime.preparation import Inputs
+from flowinfer.runtime.solve.preparation import Inputs
 
 SELF_CHECK_KEY = "flowinfer.self_check"
 TOLERANCE = 1e-3

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flowinfer.runtime.contract import OUTPUT_NAME
 from flowinfer.runtime.engines.base import Engine, Sizes, sizes_of
+from flowinfer.runtime.engines.contract import OUTPUT_NAME
 from flowinfer.runtime.engines.cuda import LANES, Cuda, slabs_that_fit
 from flowinfer.runtime.errors import FlowError, explained
-from flowinfer.runtime.machine import core_count
-from flowinfer.runtime.preparation import Inputs
+from flowinfer.runtime.solve.preparation import Inputs
+from flowinfer.runtime.system.machine import core_count
 
 if TYPE_CHECKING:  # Imported on first use: checkpoints and the methods without a model run without it.
     from onnxruntime import InferenceSession

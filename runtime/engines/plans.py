@@ -10,10 +10,10 @@ from types import ModuleType
 import platformdirs
 from pydantic import BaseModel, ValidationError
 
-from flowinfer.runtime.atomic import atomic_path
-from flowinfer.runtime.contract import INPUT_AXES, ModelInfo
+from flowinfer.runtime.engines.contract import INPUT_AXES, ModelInfo
 from flowinfer.runtime.engines.profiles import Profile, default_profiles
 from flowinfer.runtime.errors import FlowError, explained
+from flowinfer.runtime.system.atomic import atomic_path
 
 LIBRARIES = ("tensorrt", "tensorrt_rtx")
 ANY_GPU = "any from Ampere on"

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from flowinfer.runtime.contract import ModelInfo
 from flowinfer.runtime.engines.base import Sizes
+from flowinfer.runtime.engines.contract import ModelInfo
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.tiles import MAX_TILE_PLANES
+from flowinfer.runtime.solve.tiles import MAX_TILE_PLANES
 
 AXIS_NAMES = {"T": "frames", "Z": "partitions", "Y": "lines", "X": "readout", "C": "coils"}
 """The axes whose limits users may raise."""

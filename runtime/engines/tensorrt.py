@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from flowinfer.runtime.contract import OUTPUT_NAME
 from flowinfer.runtime.engines.base import Engine, Sizes, sizes_of
+from flowinfer.runtime.engines.contract import OUTPUT_NAME
 from flowinfer.runtime.engines.cuda import LANES, Buffer, Cuda, slabs_that_fit
 from flowinfer.runtime.engines.plans import PlanRecord, collecting_logger
 from flowinfer.runtime.engines.profiles import profile_for
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.preparation import Inputs
+from flowinfer.runtime.solve.preparation import Inputs
 
 
 class TensorRtEngine(Engine):

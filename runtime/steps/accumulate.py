@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from flowinfer.runtime.counters import Series, split_into_series
+from flowinfer.runtime.data.encoding import stated_encoding
+from flowinfer.runtime.data.geometry import Geometry, stated_axes
+from flowinfer.runtime.data.readouts import BLOCK_BYTES, Readouts, joined_heads
+from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.errors import FlowError, explained
-from flowinfer.runtime.geometry import Geometry, stated_axes
-from flowinfer.runtime.machine import require_memory
-from flowinfer.runtime.readouts import BLOCK_BYTES, Readouts, joined_heads
-from flowinfer.runtime.sampling import Sampling
+from flowinfer.runtime.sorting.counters import Series, split_into_series
 from flowinfer.runtime.steps.base import Acquired, Context, Scan, Step
-from flowinfer.runtime.velocity import stated_encoding
+from flowinfer.runtime.system.machine import require_memory
 
 
 class Accumulate(Step):

@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from flowinfer.runtime.geometry import Geometry
-from flowinfer.runtime.header import Header
-from flowinfer.runtime.readouts import Case, Readouts
-from flowinfer.runtime.sampling import Sampling
+from flowinfer.runtime.data.encoding import VelocityEncoding
+from flowinfer.runtime.data.geometry import Geometry
+from flowinfer.runtime.data.header import Header
+from flowinfer.runtime.data.readouts import Case, Readouts
+from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.settings import Settings
-from flowinfer.runtime.velocity import VelocityEncoding
 
 Progress = Callable[[int, int], None]
 """Called with the slabs that are done and their total."""

@@ -7,9 +7,9 @@ import numpy as np
 import scipy.fft
 from pydantic import PositiveInt
 
-from flowinfer.runtime.coil_maps import estimate_maps, has_calibration
-from flowinfer.runtime.readouts import joined_heads
-from flowinfer.runtime.sampling import Sampling
+from flowinfer.runtime.data.readouts import joined_heads
+from flowinfer.runtime.data.sampling import Sampling
+from flowinfer.runtime.solve.coil_maps import estimate_maps, has_calibration
 from flowinfer.runtime.steps.accumulate import gather
 from flowinfer.runtime.steps.base import Context, Scan, Step
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from flowinfer.runtime.fourier import resize_centred, to_image, to_kspace
-from flowinfer.runtime.machine import require_memory
+from flowinfer.runtime.data.fourier import resize_centred, to_image, to_kspace
 from flowinfer.runtime.steps.base import Images, Step
+from flowinfer.runtime.system.machine import require_memory
 
 
 class ResampleImages(Step):

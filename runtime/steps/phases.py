@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from flowinfer.runtime.corrections.background import MIN_FRAMES, Background, fit_background, static_tissue
-from flowinfer.runtime.corrections.maxwell import MAGNET_AXES, maxwell_correction_rad, stated_coefficients
-from flowinfer.runtime.corrections.unwrapping import TURN, turns_by_continuity, turns_from_spare_equation, wrapped
+from flowinfer.runtime.flow.corrections.background import MIN_FRAMES, Background, fit_background, static_tissue
+from flowinfer.runtime.flow.corrections.maxwell import MAGNET_AXES, maxwell_correction_rad, stated_coefficients
+from flowinfer.runtime.flow.corrections.unwrapping import TURN, turns_by_continuity, turns_from_spare_equation, wrapped
 from flowinfer.runtime.steps.base import Images, Phases, Step
 
 SIGNAL_SHARE = 0.12

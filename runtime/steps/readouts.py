@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import ismrmrd
 import numpy as np
 
+from flowinfer.runtime.data.limits import MAX_COILS
+from flowinfer.runtime.data.readouts import NOT_IMAGE_DATA, Readouts
 from flowinfer.runtime.errors import FlowError, quoted
-from flowinfer.runtime.limits import MAX_COILS
-from flowinfer.runtime.measurements import noise_readouts
-from flowinfer.runtime.readout_grid import image_grid_size, in_image_space
-from flowinfer.runtime.readouts import NOT_IMAGE_DATA, Readouts
-from flowinfer.runtime.sources import open_scan
+from flowinfer.runtime.readers.measurements import noise_readouts
+from flowinfer.runtime.readers.sources import open_scan
+from flowinfer.runtime.sorting.readout_grid import image_grid_size, in_image_space
 from flowinfer.runtime.steps.base import Context, Step
 
 ONLY_CARTESIAN = "only Cartesian scans can be reconstructed, so use a tool that grids"

@@ -10,15 +10,15 @@ import numpy as np
 import scipy.fft
 from threadpoolctl import threadpool_limits
 
-from flowinfer.runtime.coil_maps import estimate_maps, has_calibration
+from flowinfer.runtime.engines.model import Model, choose_engine, load_model
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.machine import core_count, free_bytes, require_memory
-from flowinfer.runtime.model import Model, choose_engine, load_model
-from flowinfer.runtime.residual import POOR_FIT, Fit, relative_residual, require_sound
 from flowinfer.runtime.settings import CG_SENSE, ZERO_FILLED, Settings
-from flowinfer.runtime.solvers import BASELINES, Learned, Solver, check_baseline_engine
+from flowinfer.runtime.solve.coil_maps import estimate_maps, has_calibration
+from flowinfer.runtime.solve.residual import POOR_FIT, Fit, relative_residual, require_sound
+from flowinfer.runtime.solve.solvers import BASELINES, Learned, Solver, check_baseline_engine
+from flowinfer.runtime.solve.tiles import Tile
 from flowinfer.runtime.steps.base import Images, Scan, Step
-from flowinfer.runtime.tiles import Tile
+from flowinfer.runtime.system.machine import core_count, free_bytes, require_memory
 
 _SOLVING = threading.Lock()
 """One scan already fills the cores, and the limit on BLAS threads is the whole process's, so scans take turns."""

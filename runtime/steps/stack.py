@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flowinfer.runtime.result import Result
+from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.steps.base import Context, Step
 
 STACK_TOLERANCE = 0.05

@@ -6,9 +6,9 @@ from importlib.metadata import version
 
 import numpy as np
 
-from flowinfer.runtime.direction_check import check_directions
+from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.result import Result
+from flowinfer.runtime.flow.direction_check import check_directions
 from flowinfer.runtime.steps.base import Phases, Step
 
 PEAK_VOXELS = 10

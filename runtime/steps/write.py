@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.errors import explained
-from flowinfer.runtime.outputs import DEFAULT_FORMATS, format_names, write_outputs
-from flowinfer.runtime.result import Result
 from flowinfer.runtime.steps.base import Context, Step
+from flowinfer.runtime.writers.outputs import DEFAULT_FORMATS, format_names, write_outputs
 
 
 class WriteFiles(Step):

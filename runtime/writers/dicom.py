@@ -9,7 +9,7 @@ from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.uid import RE_VALID_UID, ExplicitVRLittleEndian, MRImageStorage, generate_uid
 from pydicom.valuerep import format_number_as_ds
 
-from flowinfer.runtime.result import Result
+from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.writers.series import LARGEST_PIXEL, Series, comments, stored_series
 
 TEXTS = {

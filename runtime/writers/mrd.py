@@ -8,9 +8,9 @@ import ismrmrd
 import numpy as np
 from ismrmrd.hdf5 import image_header_dtype
 
-from flowinfer.runtime.mrd_messages import CLOSE, Kind, Message
-from flowinfer.runtime.readouts import TICK_MS
-from flowinfer.runtime.result import Result
+from flowinfer.runtime.data.readouts import TICK_MS
+from flowinfer.runtime.data.result import Result
+from flowinfer.runtime.readers.mrd_messages import CLOSE, Kind, Message
 from flowinfer.runtime.writers.series import Series, comments, stored_series
 
 FROM_READOUT = ("measurement_uid", "patient_table_position", "acquisition_time_stamp")

@@ -7,7 +7,7 @@ import nibabel
 import numpy as np
 from isal import igzip
 
-from flowinfer.runtime.result import Result
+from flowinfer.runtime.data.result import Result
 
 FORMAT_VERSION = 1
 LPS_TO_RAS = np.array([-1.0, -1.0, 1.0])

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from flowinfer.runtime.result import Result
+from flowinfer.runtime.data.result import Result
 
 
 def write_picture(result: Result, folder: Path) -> None:

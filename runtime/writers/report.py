@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from flowinfer.runtime.residual import POOR_FIT
-from flowinfer.runtime.result import Result
+from flowinfer.runtime.data.result import Result
+from flowinfer.runtime.solve.residual import POOR_FIT
 from flowinfer.runtime.writers.sampling_picture import sampling_picture
 
 TEMPLATE = Path(__file__).with_name("report.html")

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from flowinfer.runtime.sampling import Sampling
+from flowinfer.runtime.data.sampling import Sampling
 
 
 def sampling_picture(sampling: Sampling) -> tuple[Image.Image, str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flowinfer.runtime.result import Result
+from flowinfer.runtime.data.result import Result
 
 LARGEST_PIXEL = 4095
 ZERO_PIXEL = 2048

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.result import Result
 
 
 def write_submission(result: Result, folder: Path) -> None:

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement
 
 import numpy as np
 
-from flowinfer.runtime.result import Result
+from flowinfer.runtime.data.result import Result
 
 
 def write_vtk(result: Result, folder: Path) -> None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flowinfer.train.operators import Problem, SampledSense
+from flowinfer.train.unrolling.operators import Problem, SampledSense
 
 
 def squared_modulus(pairs: Tensor, axis: int = 6) -> Tensor:

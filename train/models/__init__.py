@@ -9,8 +9,8 @@ from importlib import import_module
 from typing import Any
 
 from flowinfer.runtime.errors import explained, unknown_name
-from flowinfer.runtime.keywords import checked_keywords
-from flowinfer.train.method import Method
+from flowinfer.runtime.system.keywords import checked_keywords
+from flowinfer.train.unrolling.method import Method
 
 
 def build_model(method: str, architecture: dict[str, Any]) -> Method:

@@ -19,14 +19,14 @@ from scipy.interpolate import CubicSpline
 from torch import Tensor, nn
 from torch.nn.functional import huber_loss
 
-from flowinfer.train.example import Example
 from flowinfer.train.layers.branches import BRANCHES, Convolution, complex_kernel, fold, unfold
 from flowinfer.train.layers.splines import piecewise_linear
-from flowinfer.train.losses import weighted_mean
-from flowinfer.train.method import Method
-from flowinfer.train.nmapg import nmapg
-from flowinfer.train.operators import Problem
-from flowinfer.train.repeat import repeat
+from flowinfer.train.unrolling.example import Example
+from flowinfer.train.unrolling.losses import weighted_mean
+from flowinfer.train.unrolling.method import Method
+from flowinfer.train.unrolling.nmapg import nmapg
+from flowinfer.train.unrolling.operators import Problem
+from flowinfer.train.unrolling.repeat import repeat
 
 WIDTHS = (1, 2, 4, 16)
 FILTERS = WIDTHS[-1]

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from flowinfer.runtime.errors import FlowError
-from flowinfer.train.example import Example
 from flowinfer.train.layers.borrowed_grid import Grid, squared_modulus
 from flowinfer.train.layers.time_unet import TimeUnet
-from flowinfer.train.losses import flow_loss, l1_l2
-from flowinfer.train.method import Method
-from flowinfer.train.operators import Problem, conjugate_gradients
-from flowinfer.train.repeat import repeat
+from flowinfer.train.unrolling.example import Example
+from flowinfer.train.unrolling.losses import flow_loss, l1_l2
+from flowinfer.train.unrolling.method import Method
+from flowinfer.train.unrolling.operators import Problem, conjugate_gradients
+from flowinfer.train.unrolling.repeat import repeat
 
 SHARPNESS = 20.0
 Smoothing = Literal["quad-s", "smooth-l1", "pseudo-huber", "log-exp"]

@@ -15,11 +15,11 @@ Images are ``(B, T, V, 2, H, Y)``, where H is X times Z: a plane of a 3D scan an
 import torch
 from torch import Tensor, nn
 
-from flowinfer.train.example import Example
 from flowinfer.train.layers.precision import mixed_precision
-from flowinfer.train.losses import flow_loss, net_flow_loss
-from flowinfer.train.method import Method
-from flowinfer.train.operators import Problem, SampledSense, padded_encodings
+from flowinfer.train.unrolling.example import Example
+from flowinfer.train.unrolling.losses import flow_loss, net_flow_loss
+from flowinfer.train.unrolling.method import Method
+from flowinfer.train.unrolling.operators import Problem, SampledSense, padded_encodings
 
 ENCODINGS = 4
 CHANNELS = 2 * ENCODINGS

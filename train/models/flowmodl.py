@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, softplus
 from torch.utils.checkpoint import checkpoint
 
-from flowinfer.train.example import Example
 from flowinfer.train.layers.padding import edge_padded
 from flowinfer.train.layers.precision import mixed_precision
-from flowinfer.train.losses import cosine_distance, flow_phase, length, weighted_mean
-from flowinfer.train.method import Method
-from flowinfer.train.operators import Problem, conjugate_gradients, padded_encodings
+from flowinfer.train.unrolling.example import Example
+from flowinfer.train.unrolling.losses import cosine_distance, flow_phase, length, weighted_mean
+from flowinfer.train.unrolling.method import Method
+from flowinfer.train.unrolling.operators import Problem, conjugate_gradients, padded_encodings
 
 ENCODINGS = 4
 CHANNELS = 2 * ENCODINGS

@@ -13,13 +13,13 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, softplus
 
-from flowinfer.train.example import Example
 from flowinfer.train.layers.branches import BRANCHES, Convolution, complex_kernel, fold, unfold
 from flowinfer.train.layers.padding import reflection_padded
 from flowinfer.train.layers.splines import piecewise_linear
-from flowinfer.train.losses import cosine_distance, flow_phase, length, multiscale_ssim_loss, weighted_mean
-from flowinfer.train.method import Method
-from flowinfer.train.operators import Problem, SampledSense
+from flowinfer.train.unrolling.example import Example
+from flowinfer.train.unrolling.losses import cosine_distance, flow_phase, length, multiscale_ssim_loss, weighted_mean
+from flowinfer.train.unrolling.method import Method
+from flowinfer.train.unrolling.operators import Problem, SampledSense
 
 KNOTS = 71
 RESPONSE_RANGE = 3.5

@@ -6,7 +6,7 @@ Training never sees it.
 import numpy as np
 import scipy.ndimage
 
-from flowinfer.runtime.geometry import Geometry
+from flowinfer.runtime.data.geometry import Geometry
 
 HEARTBEAT_MS = 900.0
 ARCH_RADIUS_MM = 34.0

@@ -8,14 +8,14 @@ from zipfile import BadZipFile
 import ismrmrd
 import numpy as np
 
-from flowinfer.runtime.arrays import cartesian_header, cartesian_readouts
+from flowinfer.runtime.data.encoding import VelocityEncoding
+from flowinfer.runtime.data.fourier import to_kspace
+from flowinfer.runtime.data.geometry import Geometry
+from flowinfer.runtime.data.readouts import RawScan, Readouts, flag_mask
 from flowinfer.runtime.errors import FlowError, explained
-from flowinfer.runtime.fourier import to_kspace
-from flowinfer.runtime.geometry import Geometry
-from flowinfer.runtime.machine import require_memory
-from flowinfer.runtime.readouts import RawScan, Readouts, flag_mask
+from flowinfer.runtime.readers.arrays import cartesian_header, cartesian_readouts
 from flowinfer.runtime.settings import IMAGE_AXES
-from flowinfer.runtime.velocity import VelocityEncoding
+from flowinfer.runtime.system.machine import require_memory
 from flowinfer.train.simulation.aorta import HEARTBEAT_MS, Aorta
 from flowinfer.train.simulation.coils import complex_noise, surface_coils
 from flowinfer.train.simulation.patterns import sampling_mask

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flowinfer.runtime.sense import normalise_maps
+from flowinfer.runtime.solve.sense import normalise_maps
 
 
 def complex_noise(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:

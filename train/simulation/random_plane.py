@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.ndimage
 
-from flowinfer.runtime.fourier import resize_centred, to_image, to_kspace
+from flowinfer.runtime.data.fourier import resize_centred, to_image, to_kspace
 
 FINE = 2
 """Planes are drawn this much finer and cut in k-space, which gives partial volumes and ringing."""

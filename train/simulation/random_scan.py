@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.ndimage
 
-from flowinfer.runtime.fourier import to_image, to_kspace
-from flowinfer.runtime.sampling import Sampling
-from flowinfer.runtime.sense import Sense
+from flowinfer.runtime.data.fourier import to_image, to_kspace
+from flowinfer.runtime.data.sampling import Sampling
+from flowinfer.runtime.solve.sense import Sense
 from flowinfer.train.simulation.coils import complex_noise, surface_coils
 from flowinfer.train.simulation.patterns import sampling_mask
 from flowinfer.train.simulation.protocol import Pattern

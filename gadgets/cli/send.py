@@ -1,0 +1,52 @@
+"""``flow-send``."""
+
+import sys
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import click
+
+from flowinfer.gadgets.server.limits import DEFAULT_HOST, DEFAULT_PORT
+from flowinfer.runtime.cli.command_line import Command, setting_options
+from flowinfer.runtime.settings import FILE_SETTINGS
+from flowinfer.runtime.system.atomic import atomic_path, check_writable
+
+
+@click.command(cls=Command)
+@click.argument("source", metavar="INPUT")
+@click.option(
+    "-o", "--output", metavar="IMAGES.mrd", required=True, type=Path, help="The returned images, as an MRD stream."
+)
+@click.option("--host", default=DEFAULT_HOST, show_default=True)
+@click.option("--port", default=DEFAULT_PORT, type=click.IntRange(1, 65535), show_default=True)
+@click.option("--chain", "chain_name", metavar="NAME", default="flow", show_default=True, help="A chain of the server.")
+@setting_options(without=FILE_SETTINGS)
+@click.option("--overwrite", is_flag=True, help="Replace an existing file.")
+def main(source: str, output: Path, host: str, port: int, chain_name: str, overwrite: bool, **settings: Any) -> None:
+    """Replay a scan against an MRD server. INPUT is an ISMRMRD file, or - for standard input."""
+    check_writable([output], overwrite=overwrite)
+    from flowinfer.gadgets.client import exchange
+    from flowinfer.runtime.readers.mrd_messages import CLOSE, Kind, Message
+    from flowinfer.runtime.readers.mrd_stream import messages_from_scan
+    from flowinfer.runtime.readers.sources import open_scan
+
+    chosen = {name: value for name, value in settings.items() if value is not None}
+    count = 0
+    with (
+        open_scan(sys.stdin.buffer if source == "-" else source) as scan,
+        atomic_path(output) as partial,
+        partial.open("wb") as file,
+    ):
+        # A chain that the recording names would override the one chosen here.
+        recorded = {name: value for name, value in scan.parameters.items() if name not in ("config", "customconfig")}
+        messages = messages_from_scan(replace(scan, parameters=recorded | chosen))
+        for reply in exchange(host, port, chain([Message.of_text(Kind.CONFIG_FILE, chain_name)], messages)):
+            if reply.kind is Kind.TEXT:
+                click.echo(reply.text.decode(errors="replace"), err=True)
+            elif reply.kind is Kind.IMAGE:
+                file.write(bytes(reply))
+                count += 1
+        file.write(bytes(CLOSE))
+    click.echo(f"{click.format_filename(output)}: {count} images")

@@ -1,0 +1,194 @@
+"""One connection, from its configuration to CLOSE."""
+
+import contextlib
+import logging
+import secrets
+import socket
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+from flowinfer.gadgets.server.inbox import Inbox
+from flowinfer.gadgets.server.request import Request
+from flowinfer.gadgets.server.service import Service
+from flowinfer.runtime.data.header import Header
+from flowinfer.runtime.data.result import Result
+from flowinfer.runtime.errors import FlowError, first_line, redacted
+from flowinfer.runtime.readers.mrd_messages import CLOSE, Kind, Message, StreamError, read_messages
+from flowinfer.runtime.readers.mrd_stream import scan_from_messages
+from flowinfer.runtime.writers.mrd import image_messages
+
+log = logging.getLogger("flowinfer")
+
+
+def hang_up(connection: socket.socket, timeout_s: float) -> bool:
+    """Wait for the peer to close, as closing with unread input would reset the connection and lose what was sent.
+
+    True if the peer closed in good order, which it does only once it has read everything.
+    """
+    deadline = time.monotonic() + timeout_s
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_WR)
+        while (remaining_s := deadline - time.monotonic()) > 0:
+            connection.settimeout(remaining_s)
+            if not connection.recv(2**20):
+                return not connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+    return False
+
+
+class Session:
+    def __init__(self, service: Service, connection: socket.socket, handshake: Sequence[Message] = ()) -> None:
+        """With a ``handshake``, Gadgetron's launcher has read those messages, and will send CLOSE itself."""
+        self.name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+        self._service, self._connection = service, connection
+        self._is_launched = bool(handshake)
+        self._request = Request(is_stage=self._is_launched)
+        self._inbox = Inbox(service, self.name, chain(handshake, self._read()), self._send)
+        self._started = self._received = time.perf_counter()
+
+    def stop_if_unused(self) -> None:
+        """End a connection on which no scan has begun."""
+        if not self._inbox.has_begun:
+            with contextlib.suppress(OSError):
+                self._connection.shutdown(socket.SHUT_RD)
+
+    def run(self) -> None:
+        try:
+            outcome = self._serve()
+            if outcome:
+                size = f"{self._inbox.image_readouts} readouts, {self._inbox.received_bytes / 1e6:.1f} MB"
+                log.info(
+                    "scan %s: %s, %.1f s: %s", self.name, size, time.perf_counter() - self._started, redacted(outcome)
+                )
+        finally:
+            self._service.memory.release(self.name)
+
+    def _serve(self) -> str | None:
+        """The outcome, for the log."""
+        inbox = self._inbox
+        try:
+            results = self._reconstruct()
+            self._store_noise()
+            self._deliver(results)
+        except Exception as error:
+            reason, is_readable = _reason(error), not isinstance(error, StreamError)
+        else:
+            about = results[-1].attributes
+            outcome = (
+                f"done, chain {self._request.chain_name}, {len(results)} x {results[-1].images.shape}, "
+                f"R {about['rate']:.1f}, {about['model']} on {about['engine']}, residual {about['data_residual']:.3f}, "
+                f"{len(about['warnings'])} warning(s), "
+                f"last image {time.perf_counter() - self._received:.2f} s after the last readout"
+            )
+            del results
+            self._service.memory.release(self.name)
+            if not self._close():
+                return f"{outcome}, but the peer may not have read the images; {inbox.recording.keep()}"
+            inbox.recording.discard()
+            return outcome
+        # Out here the exception is gone, and with it the samples that its frames held.
+        return self._fail(reason, is_readable)
+
+    def _reconstruct(self) -> list[Result]:
+        scan = scan_from_messages(self._inbox.messages)
+        self._request.read(self._inbox.configuration)
+        header = self._inbox.header or Header(scan.header_xml)
+        return self._request.choose(self._service.chains, header.user_parameters, scan.parameters).run(scan)
+
+    def _deliver(self, results: list[Result]) -> None:
+        # Text is fatal to a Gadgetron, which any sender of configuration text may be. Image comments say the same.
+        configuration = self._inbox.configuration
+        if configuration is None or configuration.kind is Kind.CONFIG_FILE:
+            for level, kind in (("INFO", "notes"), ("WARNING", "warnings")):
+                for line in results[-1].attributes[kind]:
+                    self._send(Message.of_text(Kind.TEXT, f"{level} {line}"))
+        for number, result in enumerate(results):
+            for message in image_messages(result, number):
+                self._send(message)
+
+    def _fail(self, reason: str, is_readable: bool) -> str | None:
+        """Take in the rest of the scan before answering: a scanner that is told to close may stop sending it."""
+        inbox = self._inbox
+        try:
+            if is_readable:
+                inbox.drain()
+                if not inbox.image_readouts and (self._store_noise() or not inbox.has_begun):
+                    inbox.recording.discard()
+                    self._close()
+                    return "noise measurement stored" if inbox.has_begun else None
+        except FlowError as error:
+            reason = f"{reason}; then: {error}" if inbox.has_begun and inbox.image_readouts else str(error)
+        self._service.memory.release(self.name)
+        if inbox.image_readouts:
+            reason = f"{reason}; {inbox.recording.keep()}"
+        else:
+            inbox.recording.discard()
+        with contextlib.suppress(FlowError):  # For the role, if the scan failed before the request was read.
+            self._request.read(inbox.configuration)
+        with contextlib.suppress(StreamError):
+            self._connection.settimeout(self._service.limits.brief_s)
+            self._send(
+                Message.of_text(Kind.ERROR, reason)
+                if self._request.is_stage
+                else Message.of_text(Kind.TEXT, f"ERROR {reason}")
+            )
+        self._close()
+        return f"failed: {reason}" if inbox.received_bytes else None
+
+    def _store_noise(self) -> bool:
+        """Whether there was a noise measurement. One without an ID cannot be named by any scan, so it is dropped."""
+        inbox = self._inbox
+        if inbox.noise and inbox.header and inbox.header.measurement_id:
+            try:
+                self._service.noise.save(inbox.header.measurement_id, inbox.noise)
+            except (FlowError, OSError):
+                if not inbox.image_readouts:
+                    raise FlowError("the noise measurement could not be stored on the server") from None
+        return bool(inbox.noise)
+
+    def _read(self) -> Iterator[Message]:
+        limits = self._service.limits
+        timeout_s = limits.idle_s if self._is_launched else limits.brief_s
+        try:
+            self._connection.settimeout(timeout_s)
+            with self._connection.makefile("rb") as stream:
+                for message in read_messages(stream):
+                    if message.kind is Kind.HEADER:
+                        self._connection.settimeout(timeout_s := limits.idle_s)
+                    yield message
+        except TimeoutError:
+            raise StreamError(f"the peer sent nothing for {timeout_s:g} s") from None
+        except OSError as error:
+            raise StreamError(f"the connection broke: {error.strerror}") from None
+        self._received = time.perf_counter()
+
+    def _send(self, message: Message) -> None:
+        try:
+            self._connection.sendall(bytes(message))
+        except OSError as error:
+            # Part of a message may be out, so nothing more can follow it.
+            with contextlib.suppress(OSError):
+                self._connection.shutdown(socket.SHUT_WR)
+            raise StreamError(f"the peer does not take the reply: {error.strerror or 'timed out'}") from None
+
+    def _close(self) -> bool:
+        """Whether the peer has read everything, as far as can be told."""
+        if self._is_launched:
+            return True
+        try:
+            self._send(CLOSE)
+        except StreamError:
+            return False
+        return hang_up(self._connection, self._service.limits.brief_s)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, FlowError):
+        return first_line(error)
+    if isinstance(error, MemoryError):
+        return "the server ran out of memory"
+    # Only the kind and the place: the text of an unforeseen error may hold patient details.
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"internal error: {type(error).__name__} at {Path(place.filename).name}:{place.lineno}"

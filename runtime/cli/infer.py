@@ -1,0 +1,173 @@
+"""``flow-infer``."""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from flowinfer.runtime.cli.command_line import Command, one_line_errors, setting_options
+from flowinfer.runtime.cli.job import Job
+from flowinfer.runtime.errors import FlowError
+from flowinfer.runtime.readers.inputs import case_label, find_scans
+from flowinfer.runtime.settings import Settings
+from flowinfer.runtime.settings_file import read_settings_file
+from flowinfer.runtime.system.atomic import atomic_path, check_writable
+from flowinfer.runtime.writers.outputs import DEFAULT_FORMATS, FORMATS, format_names
+
+STANDARD_INPUT = Path("-")
+
+
+@click.command(cls=Command)
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=Path)
+@click.option("-o", "--output", metavar="DIR", type=Path, help="With several scans, each gets a folder in it.")
+@click.option("--format", "formats", metavar="LIST", help=f"Any of {','.join(FORMATS)}. Default: {DEFAULT_FORMATS}.")
+@click.option("--inspect", is_flag=True, help="Only say what the scan holds and lacks; with -o, draw its sampling.")
+@click.option("--settings", "settings_file", metavar="FILE.toml", type=Path, help="Saved values of the options below.")
+@setting_options()
+@click.option(
+    "--measurement", metavar="N", type=click.IntRange(1), help="Of several in a file. Default: the flow scan."
+)
+@click.option("--scheduler", metavar="ADDRESS", help="Share the scans among the workers of a Dask cluster.")
+@click.option("--overwrite", is_flag=True, help="Replace existing results.")
+@click.version_option(package_name="flowinfer")
+def main(
+    inputs: tuple[Path, ...],
+    output: Path | None,
+    formats: str | None,
+    inspect: bool,
+    settings_file: Path | None,
+    measurement: int | None,
+    scheduler: str | None,
+    overwrite: bool,
+    **options: Any,
+) -> None:
+    """Reconstruct velocity maps. An INPUT is an ISMRMRD file (HDF5 or stream), - for standard input, a case of the
+    CMRx4DFlow challenge, or a folder that holds any of them. A run of several scans carries on where it stopped."""
+    if output is None and not inspect:
+        raise click.UsageError("add -o DIR, or --inspect")
+    saved, saved_formats = read_settings_file(settings_file) if settings_file else ({}, None)
+    options = {name: value for name, value in options.items() if value is not None}
+    Settings().updated(options)
+    names = format_names(formats if formats is not None else saved_formats or DEFAULT_FORMATS)
+    scans = list(dict.fromkeys(scan for path in inputs for scan in find_scans(path)))
+    if "submission" in names and not all(map(case_label, scans)):
+        raise FlowError("--format submission is for challenge cases only")
+    is_cohort = len(scans) > 1 or bool(scheduler)
+    if is_cohort and STANDARD_INPUT in scans:
+        raise FlowError("standard input can only be read on its own")
+    folders = [output or Path()]
+    if len(scans) > 1:
+        from flowinfer.runtime.cli.cohort import result_folders
+
+        folders = result_folders(scans, folders[0], by_case=names == ["submission"])
+    jobs = [
+        Job(None if scan == STANDARD_INPUT else scan, folder, names, saved, options, measurement, overwrite)
+        for scan, folder in zip(scans, folders, strict=True)
+    ]
+    if inspect:
+        sys.exit(int(sum(_inspect(job, draw=output is not None) for job in jobs) < len(jobs)))
+    if is_cohort:
+        sys.exit(int(not _run_cohort(jobs, output or Path(), scheduler)))
+    with _naming(jobs[0]):
+        _run_one(jobs[0])
+
+
+@contextmanager
+def _naming(job: Job) -> Iterator[None]:
+    try:
+        with one_line_errors():
+            yield
+    except click.ClickException as error:
+        raise click.ClickException(f"{click.format_filename(job.source or '-')}: {error.message}") from error
+
+
+def _run_one(job: Job) -> None:
+    started = time.perf_counter()
+    job.check_free()
+    with _progress_bar() as report:
+        solved: list[float] = []
+        results, paths = job.run(report, lambda: solved.append(time.perf_counter()))
+    for kind, key in (("Note", "notes"), ("Warning", "warnings")):
+        for line in results[-1].attributes[key]:
+            click.echo(f"{kind}: {line}", err=True)
+    for result in results:
+        about = result.attributes
+        click.echo(
+            f"{result.series_name + ': ' if len(results) > 1 else ''}(V, T, Z, Y, X) = {result.images.shape}, "
+            f"R = {about['rate']:.1f}, {about['model']} on {about['engine']}, "
+            f"data residual {about['data_residual']:.3f}"
+        )
+    names = dict.fromkeys(path.name for path in paths)
+    click.echo(f"Wrote {', '.join(names)} into {click.format_filename(job.folder)}")
+    timings_s, now = results[0].timings_s, time.perf_counter()
+    timings_s = {"start": solved[0] - started - sum(timings_s.values())} | timings_s | {"write": now - solved[0]}
+    click.echo(
+        f"Time: {now - started:.1f} s ({', '.join(f'{name} {seconds:.1f}' for name, seconds in timings_s.items())})"
+    )
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Any]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("reading", total=None)
+        yield lambda done, total: bar.update(task, description="solving", completed=done, total=total)
+
+
+def _run_cohort(jobs: Sequence[Job], output: Path, scheduler: str | None) -> bool:
+    """Whether every scan has its results."""
+    from flowinfer.runtime.cli import cohort
+
+    check_writable([output / cohort.SUMMARY_NAME], overwrite=True)
+    if not jobs[0].overwrite:
+        cohort.require_own_summary(output)
+    outcomes = {}
+    for outcome in cohort.run_on_dask(jobs, scheduler) if scheduler else map(cohort.run_or_resume, jobs):
+        outcomes[outcome.scan] = outcome
+        name = click.format_filename(outcome.scan)
+        click.echo(f"[{len(outcomes)}/{len(jobs)}] {name}: {outcome.status}")
+        for line in outcome.messages:
+            click.echo(f"{'Error' if outcome.status == 'failed' else 'Warning'}: {name}: {line}", err=True)
+    ordered = [outcomes[str(job.source)] for job in jobs]
+    path = cohort.write_summary(ordered, output)
+    click.echo(f"\n{'Status':<12}{'Seconds':>8}{'R':>7}{'Residual':>10}{'Messages':>10}  Scan")
+    for each in ordered:
+        figures = f"{each.seconds:>8.1f}{each.rate or 0:>7.1f}{each.data_residual or 0:>10.3f}" if each.rate else ""
+        click.echo(f"{each.status:<12}{figures:<25}{len(each.messages):>10}  {click.format_filename(each.scan)}")
+    failed = sum(each.status == "failed" for each in ordered)
+    click.echo(
+        f"{len(jobs) - failed} of {len(jobs)} scans have results, {failed} failed; see {click.format_filename(path)}"
+    )
+    return not failed
+
+
+def _inspect(job: Job, *, draw: bool) -> bool:
+    """Whether its readouts could be sorted."""
+    try:
+        with _naming(job):
+            check_writable([job.folder / "sampling.png"] * draw, overwrite=job.overwrite)
+            summary = job.inspect()
+            click.echo("\n".join([click.format_filename(job.source or "-"), *summary.lines]))
+            click.echo("\n".join(f"Still needed: {line}" for line in summary.missing) or "Nothing more needs stating.")
+            if summary.sampling and draw:
+                from flowinfer.runtime.writers.sampling_picture import sampling_picture
+
+                image, caption = sampling_picture(summary.sampling)
+                with atomic_path(job.folder / "sampling.png") as partial:
+                    image.resize((6 * image.width, 6 * image.height), 0).save(partial)
+                click.echo(f"{click.format_filename(job.folder / 'sampling.png')}: {caption}")
+            elif summary.sampling:
+                click.echo("Add -o DIR for a picture of the sampling.")
+    except click.ClickException as error:
+        error.show()
+        return False
+    return summary.sampling is not None

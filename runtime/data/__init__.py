@@ -1,0 +1,1 @@
+"""The records that steps hand on, and the conventions that they follow."""

@@ -1,0 +1,137 @@
+"""The parts of the ISMRMRD XML header that a reconstruction needs. Everything else is ignored."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from xml.etree.ElementTree import Element, ParseError
+
+from defusedxml import DefusedXmlException, ElementTree
+
+from flowinfer.runtime.data.limits import MAX_MATRIX
+from flowinfer.runtime.errors import FlowError, explained, quoted
+
+
+@dataclass(frozen=True)
+class Space:
+    matrix: tuple[int, ...]
+    """x, y, z."""
+    fov_mm: tuple[float, ...]
+
+    @property
+    def voxel_mm(self) -> tuple[float, ...]:
+        return tuple(fov / size for fov, size in zip(self.fov_mm, self.matrix, strict=True))
+
+
+def parse_xml(text: bytes, what: str) -> Element:
+    """Entities and DTDs are refused."""
+    try:
+        with explained(f"{what} is not valid XML", ParseError, LookupError):
+            return ElementTree.fromstring(text.lstrip(), forbid_dtd=True)
+    except DefusedXmlException:
+        raise FlowError(f"{what} declares a DTD or entities, which are not allowed") from None
+    except ValueError as error:
+        raise FlowError(f"{what} is not valid XML: {error}") from None
+
+
+def _anywhere(path: str) -> str:
+    """``path`` in any namespace."""
+    return "/".join("{*}" + name for name in path.split("/"))
+
+
+def _text(element: Element, path: str) -> str:
+    return element.findtext(_anywhere(path), "").strip()
+
+
+def _number(text: str, what: str) -> float | None:
+    if not text:
+        return None
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not abs(value) < 1e12:
+        raise FlowError(f"the header's {what} is {quoted(text)}, which is not a usable number")
+    return value
+
+
+class Header:
+    """Fields are read on demand, so a noise measurement needs no valid encoding section."""
+
+    def __init__(self, xml: bytes) -> None:
+        # Some producers count a closing NUL into the text.
+        text = xml.partition(b"\0")[0]
+        # The Python library declares ASCII, whatever names are put in later.
+        self._root = parse_xml(text.replace(b'encoding="ascii"', b'encoding="utf-8"', 1), "the ISMRMRD header")
+        if self._root.tag.rpartition("}")[2] != "ismrmrdHeader":
+            raise FlowError("the header's root element is not ismrmrdHeader, so this is not an ISMRMRD scan")
+
+    def text(self, path: str) -> str:
+        """The text of the first element at ``path``, such as ``encoding/trajectory``; empty if there is none."""
+        return _text(self._root, path)
+
+    def texts(self, path: str) -> list[str]:
+        """Of every element at ``path``."""
+        return [(element.text or "").strip() for element in self._root.findall(_anywhere(path))]
+
+    def number(self, path: str) -> float | None:
+        return _number(self.text(path), path)
+
+    def spaces(self) -> tuple[Space, Space]:
+        """encodedSpace and reconSpace."""
+        encoded, recon = self._space("encodedSpace"), self._space("reconSpace")
+        padded = tuple(round(fov / voxel) for fov, voxel in zip(encoded.fov_mm, recon.voxel_mm, strict=True))
+        for matrix in (encoded.matrix, recon.matrix, padded):
+            if any(size > limit for size, limit in zip(matrix, MAX_MATRIX, strict=True)):
+                raise FlowError(
+                    f"the header asks for a matrix of {matrix}; the limit is {MAX_MATRIX}, so check its sizes"
+                )
+        return encoded, recon
+
+    def _space(self, name: str) -> Space:
+        matrix, fov_mm = (
+            [self.number(f"encoding/{name}/{part}/{axis}") or 0 for axis in "xyz"]
+            for part in ("matrixSize", "fieldOfView_mm")
+        )
+        if min(matrix) < 1 or min(fov_mm) < 1e-3:
+            raise FlowError(f"the header's {name} needs a positive matrixSize and fieldOfView_mm on each axis")
+        return Space(tuple(map(int, matrix)), tuple(fov_mm))
+
+    def limit(self, counter: str, part: str) -> int | None:
+        """The ``minimum``, ``maximum`` or ``center`` of a counter."""
+        value = self.number(f"encoding/encodingLimits/{counter}/{part}")
+        return None if value is None else int(value)
+
+    @cached_property
+    def user_parameters(self) -> dict[str, str]:
+        entries = self._root.findall(_anywhere("userParameters/*"))
+        return {_text(entry, "name"): _text(entry, "value") for entry in entries}
+
+    def user_number(self, name: str) -> float:
+        """0 if the parameter is absent or empty."""
+        return _number(self.user_parameters.get(name, ""), name) or 0
+
+    @property
+    def is_siemens(self) -> bool:
+        return "siemens" in self.text("acquisitionSystemInformation/systemVendor").lower()
+
+    @property
+    def states_flow(self) -> bool:
+        """Whether it speaks of several encodings or of a VENC, as no adjustment scan does."""
+        is_adjustment = self.text("measurementInformation/protocolName").lower().startswith("adj")
+        has_venc = bool(self.user_parameters.get("VENC_0", "").strip("0."))
+        return not is_adjustment and (has_venc or any(self.limit(name, "maximum") for name in ("set", "contrast")))
+
+    @property
+    def measurement_id(self) -> str:
+        return self.text("measurementInformation/measurementID")
+
+    @property
+    def noise_measurement_id(self) -> str:
+        """The separate noise measurement that this scan names; empty if there is none."""
+        for entry in self._root.findall(_anywhere("measurementInformation/measurementDependency")):
+            if _text(entry, "dependencyType").lower() == "noise":
+                named = _text(entry, "measurementID")
+                # A bare number replaces the last part of the scan's own ID.
+                prefix, separator, _ = self.measurement_id.rpartition("_")
+                return prefix + separator + named if named.isdigit() else named
+        return ""

@@ -1,0 +1,1 @@
+"""From phases to velocities, vessels and flow numbers."""

@@ -1,0 +1,1 @@
+"""What the program needs of its machine: cores, memory and files that are written whole."""

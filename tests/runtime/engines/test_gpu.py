@@ -1,0 +1,51 @@
+"""Real GPU runs:  pytest -m gpu. An engine whose library is not installed is skipped; one that is must work."""
+
+from importlib.util import find_spec
+
+import pytest
+from support import assert_same_flow, run, simulate
+
+from flowinfer.export.cli import main as export_main
+from flowinfer.runtime import reconstruct
+from flowinfer.train.checkpoints.checkpoint import load_checkpoint
+from flowinfer.train.checkpoints.torch_engine import TorchModel
+from flowinfer.train.fitting.loop import train
+from flowinfer.train.recipe import load_recipe
+
+pytestmark = pytest.mark.gpu
+MODELS = ["default", "clear", "flowmodl", "jssl", "cmag"]
+TOLERANCE_CM_S = 0.005 * 150
+needs_tensorrt = pytest.mark.skipif(not (find_spec("tensorrt") or find_spec("tensorrt_rtx")), reason="needs TensorRT")
+
+
+@pytest.fixture(scope="module")
+def scans():
+    """Large, then small, then 2D, so that buffers are reused and the profile changes."""
+    sizes = ((37, 45, 15), (3, 24, 8), (30, 41, 1))
+    return [simulate(matrix=matrix, frames=9, rate=5)[0] for matrix in sizes]
+
+
+@pytest.mark.parametrize("engine", ["cuda", pytest.param("tensorrt", marks=needs_tensorrt), "pytorch-cuda"])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_gpu_gives_the_cpus_velocities(name, engine, scans):
+    model = TorchModel(name) if engine == "pytorch-cuda" else name
+    for scan in scans:
+        result = reconstruct(scan, model=model, engine=engine.removeprefix("pytorch-"), unwrap="off")
+        assert result.attributes["engine"] == engine
+        assert_same_flow(result, reconstruct(scan, model=name, engine="cpu", unwrap="off"), TOLERANCE_CM_S)
+
+
+@needs_tensorrt
+def test_a_half_precision_engine(scans, tmp_path):
+    assert (
+        "passes the self-check" in run(export_main, "default", "-o", tmp_path / "a.onnx", "--half", "--tensorrt").stdout
+    )
+    result = reconstruct(scans[0], model=tmp_path / "a.onnx")
+    assert result.attributes["engine"] == "tensorrt"
+    assert_same_flow(result, reconstruct(scans[0], engine="cpu"), TOLERANCE_CM_S)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_training(name, tmp_path):
+    train(load_recipe(name, validation_examples=1).shortened(3), tmp_path / "a.pt")
+    assert load_checkpoint(tmp_path / "a.pt").step == 3

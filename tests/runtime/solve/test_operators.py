@@ -1,0 +1,112 @@
+"""The forward model, in NumPy and in PyTorch, against the definition of the DFT."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flowinfer.runtime.data.fourier import resize_centred, to_image, to_kspace
+from flowinfer.runtime.data.sampling import Sampling
+from flowinfer.runtime.solve.sense import Sense, normalise_maps
+from flowinfer.runtime.solve.solvers import CG_DAMPING, cg_sense
+from flowinfer.train.models.default import data_step
+from flowinfer.train.unrolling.operators import SampledSense
+
+SIZES = st.tuples(*(st.integers(1, top) for top in (3, 4, 3, 6, 9, 4)))
+"""V, T, X, Z, Y, C."""
+
+
+def problem(sizes):
+    encodings, frames, readout, partitions, lines, coils = sizes
+    rng = np.random.default_rng(sizes)
+
+    def normal(*shape):
+        return rng.standard_normal(shape) + 1j * rng.standard_normal(shape)
+
+    mask = rng.random((encodings, frames, partitions, lines)) < 0.4
+    mask[0, 0, 0, 0] = True
+    sampling = Sampling.from_mask(mask)
+    images, maps = normal(encodings, frames, readout, partitions, lines), normal(readout, coils, partitions, lines)
+    return images, maps, sampling, normal(readout, coils, mask.sum())
+
+
+def by_definition(images, maps, sampling):
+    def dft(size):
+        index = np.arange(size) - size // 2
+        return np.exp(-2j * np.pi * np.outer(index, index) / size) / size**0.5
+
+    kspace = np.einsum("az,by,xczy,vtxzy->xcvtab", *map(dft, maps.shape[2:]), maps, images, optimize=True)
+    return kspace[:, :, sampling.mask]
+
+
+def pairs(values):
+    return torch.view_as_real(torch.from_numpy(np.ascontiguousarray(values)))[None]
+
+
+def torch_operator(images, maps, sampling):
+    weights = sampling.pack(np.linspace(0.2, 1, len(sampling.index)))
+    sense = SampledSense(
+        torch.from_numpy(sampling.pack(sampling.coordinates[3])), torch.from_numpy(weights)[None], pairs(maps)
+    )
+    return sense, pairs(images).permute(0, 2, 1, 6, 3, 4, 5).flatten(4, 5)
+
+
+def torch_kspace(sense, samples, sampling):
+    return sense.weigh(pairs(sampling.pack(samples.transpose(2, 0, 1))))
+
+
+@given(SIZES)
+def test_numpy_operator_is_the_sampled_dft_with_its_adjoint(sizes):
+    images, maps, sampling, samples = problem(sizes)
+    sense = Sense(maps)
+    np.testing.assert_allclose(sense.forward(images, sampling), by_definition(images, maps, sampling), atol=1e-10)
+    assert np.vdot(sense.forward(images, sampling), samples) == pytest.approx(
+        np.vdot(images, sense.adjoint(samples, sampling))
+    )
+
+
+@given(SIZES)
+def test_torch_operator_is_the_sampled_dft_with_its_adjoint(sizes):
+    images, maps, sampling, samples = problem(sizes)
+    sense, x = torch_operator(images, maps, sampling)
+    torch.testing.assert_close(sense.forward(x), torch_kspace(sense, by_definition(images, maps, sampling), sampling))
+    y = torch_kspace(sense, samples, sampling)
+    torch.testing.assert_close((sense.forward(x) * y).sum(), (x * sense.adjoint(y)).sum())
+
+
+@given(SIZES, st.floats(-6, 12), st.floats(0.01, 2))
+def test_data_step_never_raises_a_frames_residual(sizes, log_variance, relaxation):
+    images, maps, sampling, samples = problem(sizes)
+    sense, x = torch_operator(images, maps, sampling)
+    residual = torch_kspace(sense, samples, sampling)
+    gradient = sense.adjoint(residual)
+    step = data_step(sense, gradient, (log_variance + 3 * x).exp() * gradient, torch.tensor(relaxation))
+    assert (sense.energy(residual - sense.forward(step)) <= sense.energy(residual) * (1 + 1e-9)).all()
+
+
+@given(SIZES)
+def test_pooling_sums_each_point_over_frames(sizes):
+    _, _, sampling, samples = problem(sizes)
+    grid = np.zeros((*samples.shape[:2], *sampling.shape), complex)
+    grid[:, :, sampling.mask] = samples
+    sums, counts = sampling.sum_over_frames(samples)
+    np.testing.assert_allclose(sums, np.moveaxis(grid.sum(3), 2, 0), atol=1e-12)
+    np.testing.assert_array_equal(counts, sampling.mask.sum(1))
+
+
+@given(st.integers(1, 9), st.integers(1, 9))
+def test_resizing_kspace_keeps_a_constant_image_constant(before, after):
+    image = to_image(resize_centred(to_kspace(np.ones((before, 3))), (after, 3)))
+    np.testing.assert_allclose(image, (before / after) ** 0.5, atol=1e-12)
+
+
+def test_cg_sense_gives_the_damped_least_squares_solution():
+    images, maps, _, _ = problem((1, 1, 1, 5, 12, 8))
+    maps = normalise_maps(maps)[0]
+    sampling = Sampling.from_mask(np.broadcast_to(np.arange(12) % 2 == 0, (1, 1, 5, 12)))
+    samples = by_definition(images, maps, sampling)
+    matrix = np.stack([by_definition(unit.reshape(images.shape), maps, sampling).ravel() for unit in np.eye(60)], 1)
+    normal = matrix.conj().T @ matrix + CG_DAMPING / 2 * np.eye(60)
+    expected = np.linalg.solve(normal, matrix.conj().T @ samples.ravel())
+    np.testing.assert_allclose(cg_sense(samples, maps, sampling).ravel(), expected, atol=1e-4)

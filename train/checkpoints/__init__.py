@@ -1,0 +1,1 @@
+"""Trained models on disk: ours and the papers' authors'."""

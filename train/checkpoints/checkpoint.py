@@ -1,0 +1,110 @@
+"""Checkpoints: tensors and plain values only, so they load with ``weights_only=True``."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flowinfer.runtime.engines.contract import Coverage, ModelInfo
+from flowinfer.runtime.errors import FlowError, explained
+from flowinfer.runtime.system.atomic import atomic_path
+from flowinfer.train.models import build_model
+from flowinfer.train.recipe import Recipe
+from flowinfer.train.unrolling.method import Method
+
+FORMAT_VERSION = 1
+SHIPPED_WEIGHTS = Path(__file__).parents[1] / "weights"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: Method
+    recipe: Recipe
+    step: int
+    coverage: Coverage | None
+    """None until training has begun."""
+    progress: dict[str, Any] = field(default_factory=dict)
+    """What resuming needs; empty once training is finished."""
+
+    def info(self) -> ModelInfo:
+        assert self.coverage
+        model, recipe = self.model, self.recipe
+        coverage = self.coverage.model_dump()
+        if self.step < recipe.steps:
+            coverage["trained_on"] += f" (stopped after {self.step} steps)"
+        return ModelInfo(
+            **coverage,
+            method=recipe.method,
+            scaling=recipe.scaling,
+            caution=recipe.caution,
+            max_encodings=model.max_encodings,
+            readout_halo=model.readout_halo,
+            readout_window=model.readout_window,
+            bytes_per_voxel_frame=model.bytes_per_voxel_frame,
+        )
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    assert checkpoint.coverage
+    contents = {
+        "format_version": FORMAT_VERSION,
+        "recipe": checkpoint.recipe.without_paths().model_dump(mode="json"),
+        "step": checkpoint.step,
+        "coverage": checkpoint.coverage.model_dump(),
+        "state_dict": checkpoint.model.state_dict(),
+        "progress": checkpoint.progress,
+    }
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        torch.save(contents, file)
+
+
+def load_checkpoint(name: str | Path) -> Checkpoint:
+    """A shipped checkpoint by name, or a file of ours or of a paper's authors. The model is in evaluation mode."""
+    path = {path.stem: path for path in SHIPPED_WEIGHTS.glob("*.pt")}.get(str(name), Path(name))
+    with explained(f"cannot read the checkpoint {name}", OSError), path.open("rb") as file:
+        try:
+            contents = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception:  # Unpickling fails in many ways, and PyTorch's advice is to load unsafely.
+            raise FlowError(f"{name} is damaged, or not a checkpoint of plain tensors") from None
+    problems = (KeyError, IndexError, TypeError, ValueError, RuntimeError, AttributeError)
+    with explained(f"{name} is not a checkpoint of flowinfer or of a paper that it knows", *problems):
+        if "format_version" not in contents:
+            from flowinfer.train.checkpoints.importers import import_checkpoint
+
+            return import_checkpoint(contents)
+        if contents["format_version"] > FORMAT_VERSION:
+            raise FlowError(f"{name} was written by a newer flowinfer; upgrade to read it")
+        recipe = Recipe.model_validate(contents["recipe"])
+        model = build_model(recipe.method, recipe.architecture)
+        model.load_state_dict(contents["state_dict"])
+        coverage = Coverage.model_validate(contents["coverage"])
+        return Checkpoint(model.eval(), recipe, contents["step"], coverage, contents["progress"])
+
+
+def first_checkpoint(recipe: Recipe, path: Path) -> Checkpoint:
+    """Where training into ``path`` begins: that file, the recipe's ``start_from``, or random weights."""
+    origin = path if path.exists() else recipe.start_from
+    source = load_checkpoint(origin) if origin else None
+    if source and not recipe.method:
+        inherited = source.recipe.model_dump(include={"method", "architecture", "scaling", "loss", "caution"})
+        # A curriculum is over by now.
+        kept = {name: value for name, value in inherited["loss"].items() if not name.endswith(("_step", "_steps"))}
+        # Slabs must be wide enough for a model that looks along the readout.
+        width = 1 + min(source.model.readout_halo, 2)
+        phases = [each.model_copy(update={"readout": max(each.readout, width)}) for each in recipe.phases]
+        recipe = recipe.model_copy(update=inherited | {"loss": kept | recipe.loss, "phases": phases})
+    if source and path.exists():
+        if source.recipe != recipe.without_paths():
+            raise FlowError(f"{path} was trained with another recipe or other data; choose another place with -o")
+        return source
+    if not recipe.method:
+        raise FlowError("the recipe names no method; add --start-from CHECKPOINT")
+    torch.manual_seed(recipe.seed)
+    model = build_model(recipe.method, recipe.architecture)
+    if source:
+        with explained(f"the recipe does not fit {recipe.start_from}, which is {source.recipe.method}", RuntimeError):
+            if source.recipe.scaling != recipe.scaling:
+                raise RuntimeError(f"its scaling is {source.recipe.scaling}")
+            model.load_state_dict(source.model.state_dict())
+    return Checkpoint(model, recipe, 0, source.coverage if source else None)

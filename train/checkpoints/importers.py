@@ -1,0 +1,187 @@
+"""The checkpoints that the papers' own code saves, as ours. Each reproduces that code where it departs from its paper.
+
+Their kernels' axes are named as in ``flowinfer.train.layers.branches``; their "z" is sometimes our X.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flowinfer.runtime.engines.contract import Coverage, Scaling
+from flowinfer.runtime.errors import FlowError
+from flowinfer.train.checkpoints.checkpoint import Checkpoint
+from flowinfer.train.layers.branches import BRANCHES
+from flowinfer.train.models import build_model
+from flowinfer.train.models.jssl import KNOTS
+from flowinfer.train.recipe import Phase, Recipe
+
+State = Mapping[str, Tensor]
+
+
+def import_checkpoint(contents: Mapping[str, Any]) -> Checkpoint:
+    state = next(
+        (contents[key] for key in ("state_dict", "regularizer_state", "model_state_dict") if key in contents), contents
+    )
+    for key, importer in (
+        ("network.cell_list.0.conv_kernel_xyz", _variational_network),
+        ("branches.xyz.beta", _clear),
+        ("cascades.0.lam_raw", _flowmodl),
+        ("DataConsistency.mu", _cmag),
+    ):
+        if key in state:
+            return importer(state)
+    raise KeyError("its tensors have none of the known names")
+
+
+def _checkpoint(paper: str, method: str, scaling: Scaling, architecture: dict[str, Any], state: State) -> Checkpoint:
+    model = build_model(method, architecture)
+    model.load_state_dict(state)
+    recipe = Recipe(method=method, architecture=architecture, scaling=scaling, phases=[Phase(steps=1)], learning_rate=1)
+    is_2d = method == "cmag"
+    coverage = Coverage(
+        trained_on=f"unknown: imported from a checkpoint of the {paper} authors' code; the ranges are their paper's",
+        min_rate=5 if is_2d else 9,
+        max_rate_2d=16 if is_2d else 0,
+        max_rate_3d=0 if is_2d else 51,
+        min_frames=5,
+        min_coverage=0.15,
+    )
+    return Checkpoint(model.eval(), recipe, recipe.steps, coverage)
+
+
+def _under(state: State, prefix: str) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): values for key, values in state.items() if key.startswith(prefix)}
+
+
+def _count(state: State, prefix: str) -> int:
+    return len({key.partition(".")[0] for key in _under(state, prefix)})
+
+
+def _reordered(kernel: Tensor, theirs: str, ours: str) -> Tensor:
+    return kernel.permute(0, 1, *(2 + theirs.index(axis) for axis in ours))
+
+
+def _pair(values: Tensor) -> Tensor:
+    return torch.stack([values.real, values.imag])
+
+
+def _variational_network(state: State) -> Checkpoint:
+    is_flowvn = "network.cell_list.0.activation1.interpolator.yk" in state
+    filters, _, size, _, _ = state["network.cell_list.0.conv_kernel_xyz"].shape
+    stages, ours = _count(state, "network.cell_list."), {}
+
+    def knots(cell: State, number: int) -> Tensor:
+        if not is_flowvn:
+            return cell[f"activation{number}.interpolator.coeff"].reshape(-1, KNOTS)
+        # FlowVN picks a spline by a voxel's place in memory, so training made them all alike. Their mean does not
+        # depend on how a scan is cut up.
+        table = cell[f"activation{number}.interpolator.yk"]
+        return table.mean(1).expand(table.shape[1], -1)
+
+    for stage in range(stages):
+        cell, prefix = _under(state, f"network.cell_list.{stage}."), f"stages.{stage}."
+        names = [next(name for name in ("xyz", "xyt", "yzt", "xzt") if set(name) == set(axes)) for axes in BRANCHES]
+        for number, (name, axes) in enumerate(zip(names, BRANCHES, strict=True)):
+            ours[f"{prefix}kernels.{number}"] = _reordered(cell[f"conv_kernel_{name}"], name, axes)
+        ours[f"{prefix}response_knots"] = torch.stack(
+            [knots(cell, 1 + ("xyz", "xyt", "yzt", "xzt").index(name)) for name in names]
+        )
+        ours[f"{prefix}residual_knots"] = knots(cell, 5)
+        ours[f"{prefix}weight_knots"] = torch.cat([cell[f"lamb_{term}_modulation.yK"].T for term in ("ru", "du")])
+        ours[f"{prefix}momentum"] = cell["alpha"].reshape(())
+
+    architecture: dict[str, Any] = {"stages": stages, "filters": filters, "reach": size // 2}
+    if is_flowvn:
+        return _checkpoint("FlowVN", "jssl", "rms-per-encoding", architecture | {"flowvn": True}, ours)
+    refinement = _under(state, "network.csm_refine.")
+    for name, layer in (("first", "c1"), ("last", "c2")):
+        ours[f"refinement.{name}"] = _pair(refinement[f"{layer}.weight"].transpose(2, 3))
+        ours[f"refinement.{name}_bias"] = _pair(refinement[f"{layer}.bias"]).flatten()
+    ours["refinement.threshold"] = refinement["act.bias"][0]
+    return _checkpoint("JSSL-VN", "jssl", "winsorised-rms", architecture | {"window": 7}, ours)
+
+
+def _clear(state: State) -> Checkpoint:
+    ours = {"strength": state["lmbd"].reshape(())}
+    # Its names call the axes (X, Y, Z) "xyz", in that order.
+    for name in ("xyz", "tyz", "txz", "txy"):
+        theirs, axes = _under(state, f"branches.{name}."), next(axes for axes in BRANCHES if set(axes) == set(name))
+        layers = ("0.conv.parametrizations.weight.original", "1.conv.weight", "2.conv.weight")
+        for number, layer in enumerate(layers):
+            ours[f"branches.{axes}.kernels.{number}"] = _pair(_reordered(theirs[f"filters.{layer}"], name, axes))
+        ours[f"branches.{axes}.log_beta"] = theirs["beta"].reshape(())
+        ours[f"branches.{axes}.scale_knots"] = theirs["scaling.s_at_knots"][0].T
+    return _checkpoint("CLEAR", "clear", "rms-per-encoding", {"as_released": True, "iterations": 100}, ours)
+
+
+def _flowmodl(state: State) -> Checkpoint:
+    ours = {key: _reordered(values, "zyx", "xzy") if values.ndim == 5 else values for key, values in state.items()}
+    architecture: dict[str, Any] = {"cascades": _count(state, "cascades.")}
+    if "cascades.0.denoiser.convs.0.weight" in state:
+        architecture |= {"modl": True, "width": len(state["cascades.0.denoiser.convs.0.weight"])}
+        ours = {key: values for key, values in ours.items() if key.startswith("cascades.0.")}
+        return _checkpoint("FlowMoDL", "flowmodl", "rms", architecture, ours)
+    blocks = _count(state, "cascades.0.denoiser.blocks.")
+    architecture |= {
+        "width": len(state["cascades.0.denoiser.head.weight"]),
+        "blocks": blocks,
+        # It is not stored. The repository's configuration has one block and 30 steps, the paper's four and 10.
+        "cg_steps": 30 if blocks == 1 else 10,
+        "conditioned": "cascades.0.lam_mlp.0.weight" in state,
+    }
+    return _checkpoint("FlowMoDL", "flowmodl", "rms", architecture, ours)
+
+
+_UNET_NAMES = {
+    r"time_embed": "embedding",
+    r"input_blocks\.0\.0": "head",
+    **{rf"input_blocks\.{number + 1}\.0": f"encoder.{number}" for number in range(5)},
+    r"middle_block\.0": "before_attention",
+    r"middle_block\.1": "attention",
+    r"middle_block\.2": "after_attention",
+    **{
+        rf"output_blocks\.{block}": f"decoder.{number}"
+        for number, block in enumerate(("0.0", "1.0", "1.1", "2.0", "3.0", "3.1", "4.0", "5.0"))
+    },
+    r"^out\.0": "last_norm",
+    r"^out\.2": "tail",
+    r"in_layers\.0": "first_norm",
+    r"in_layers\.2": "first",
+    r"emb_layers\.1": "modulation",
+    r"out_layers\.0": "second_norm",
+    r"out_layers\.3": "second",
+    r"skip_connection": "skip",
+    r"proj_out": "projection",
+}
+
+
+def _cmag(state: State) -> Checkpoint:
+    ours = {}
+    for key, values in _under(state, "Network.").items():
+        for pattern, name in _UNET_NAMES.items():
+            key = re.sub(pattern, name, key)
+        ours[f"network.{key}"] = values
+    if ours["network.head.weight"].shape[1] != 2:
+        raise FlowError("this is C+Mag's spatiotemporal variant, which is not implemented")
+    has_magnitudes = "DataConsistency.eta" in state
+    steps, unrolls = state["DataConsistency.eta"].shape if has_magnitudes else (10, state["beta"].numel())
+    unrolls = 10 if not has_magnitudes and not state["beta"].ndim else unrolls
+    for name, key, shape in (
+        ("penalties", "DataConsistency.mu", (unrolls,)),
+        ("dual_steps", "beta", (unrolls,)),
+        ("magnitude_weights", "DataConsistency.lamda", (unrolls,)),
+        ("step_lengths", "DataConsistency.eta", (steps, unrolls)),
+        ("momenta", "DataConsistency.beta_momentum", (steps, unrolls)),
+    ):
+        ours[name] = state.get(key, torch.zeros(())).expand(shape).t()
+    architecture = {
+        "unrolls": unrolls,
+        "steps": steps,
+        "widths": [len(ours[f"network.encoder.{number}.first.weight"]) for number in (0, 2, 4)],
+        "magnitudes": "neighbours" if has_magnitudes else "none",
+        "epsilon": 1e-9,
+    }
+    return _checkpoint("C+Mag", "cmag", "peak", architecture, ours)

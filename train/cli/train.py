@@ -1,0 +1,41 @@
+"""``flow-train``."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from flowinfer.runtime.cli.command_line import Command
+from flowinfer.runtime.system.atomic import check_writable
+
+SCANS = "a file, a folder of scans or challenge cases, or simulator. May be repeated."
+
+
+@click.command(cls=Command)
+@click.argument("recipe")
+@click.option("-o", "--output", metavar="FILE", type=Path, help="The checkpoint. Default: runs/RECIPE.pt.")
+@click.option("--data", metavar="PATH", multiple=True, help=f"Fully sampled scans: {SCANS}")
+@click.option(
+    "--self-supervised", "self_supervised_data", metavar="PATH", multiple=True, help=f"Undersampled scans: {SCANS}"
+)
+@click.option("--validation", "validation_data", metavar="PATH", multiple=True, help=f"Either kind: {SCANS}")
+@click.option("--start-from", metavar="CHECKPOINT", help="A shipped model's name, or a file.")
+@click.option("--seed", type=click.IntRange(0))
+@click.option("--steps", type=click.IntRange(1), help="In all; the recipe's phases keep their shares.")
+def main(recipe: str, output: Path | None, steps: int | None, **keys: Any) -> None:
+    """Train a model by RECIPE: a shipped one by name, or a TOML file. An unfinished run carries on where it stopped.
+
+    Options replace the recipe's keys. For several GPUs or machines: torchrun --no-python ... flow-train RECIPE
+    """
+    from flowinfer.train.fitting.loop import train
+    from flowinfer.train.recipe import load_recipe
+
+    output = output or Path("runs") / f"{Path(recipe).stem}.pt"
+    check_writable([output], overwrite=True)
+    loaded = load_recipe(recipe, **{name: value for name, value in keys.items() if value not in (None, ())})
+    if recipe == "self-supervised" and not loaded.self_supervised_data:
+        raise click.UsageError("add your scans with --self-supervised PATH")
+    train(loaded.shortened(steps) if steps else loaded, output, click.echo)
+    if os.environ.get("RANK", "0") == "0":
+        click.echo(f"{output} is trained; next: flow-export {output} -o {output.with_suffix('.onnx')}")

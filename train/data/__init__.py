@@ -1,0 +1,1 @@
+"""From simulated and recorded scans to training examples."""

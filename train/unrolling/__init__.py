@@ -1,0 +1,1 @@
+"""What every unrolled method is built from: the forward model, loops, examples and losses."""
