@@ -3,12 +3,22 @@
 import hashlib
 import math
 import tomllib
+from bisect import bisect_right
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
 
 from flowinfer.runtime.engines.contract import Scaling
 from flowinfer.runtime.errors import FlowError, explained, unknown_name
@@ -28,8 +38,24 @@ class Phase(Variety):
     one_encoding: bool = False
     share_estimated_maps: float = Field(default=0.6, ge=0, le=1)
     batch: int = Field(default=1, ge=1, le=64)
+    first_rate: float | None = Field(default=None, ge=0, le=1)
+    """The share of the learning rates at the phase's start; by default the last phase's ``final_rate``, or 1."""
     final_rate: float = Field(default=0, ge=0, le=1)
     """The share of the learning rates that is left at the phase's end."""
+    cosine_part: tuple[float, float] = (0, 1)
+    """The part of the half cosine that a cosine schedule follows. It is less than all where a run was extended."""
+
+    @field_validator("cosine_part")
+    @classmethod
+    def _check_cosine_part(cls, part: tuple[float, float]) -> tuple[float, float]:
+        if not 0 <= part[0] < part[1] <= 1:
+            raise ValueError("it must rise, from at least 0 to at most 1")
+        return part
+
+    def cosine_place(self, share: float) -> float:
+        """The place on the half cosine, from 0 to 1, after this ``share`` of the phase's steps."""
+        first, last = self.cosine_part
+        return min(last, first + share * (last - first))
 
 
 class SelfSupervision(BaseModel):
@@ -79,6 +105,8 @@ class Recipe(BaseModel):
     """Whether each example's gradient is cut to length 1."""
     max_loss: PositiveFloat | None = None
     """A step with a higher loss is skipped, and the weights go back to a recent snapshot."""
+    average_steps: PositiveInt | None = None
+    """If given, the checkpoint's weights are an exponential moving average over about this many steps."""
     validate_every: PositiveInt = 500
     validation_examples: NonNegativeInt = 8
 
@@ -87,22 +115,47 @@ class Recipe(BaseModel):
         return sum(phase.steps for phase in self.phases)
 
     def phase(self, step: int) -> Phase:
-        return self.phases[int(np.searchsorted(self._phase_ends, step, side="right"))]
+        return self.phases[bisect_right(self._phase_ends, step)]
 
     def rate_factor(self, step: int) -> float:
-        """Up over the warm-up, then from 1 through each phase's ``final_rate``."""
-        ends = [0, *self._phase_ends]
-        whole, part = divmod(float(np.interp(step, ends, range(len(ends)))), 1)
-        place = whole + ((1 - math.cos(math.pi * part)) / 2 if self.schedule == "cosine" else part)
-        decay = np.interp(place, range(len(ends)), [1, *(phase.final_rate for phase in self.phases)])
-        return min((step + 1) / self.warm_up_steps, float(decay))
+        """The share of the learning rates at ``step``: it rises over the warm-up, and then follows the phases."""
+        number = min(bisect_right(self._phase_ends, step), len(self.phases) - 1)
+        share_left = max(0, self._phase_ends[number] - step) / self.phases[number].steps
+        return min((step + 1) / self.warm_up_steps, self._rate_within(number, 1 - share_left))
+
+    def _rate_within(self, number: int, share: float) -> float:
+        """The share of the learning rates after this ``share`` of a phase's steps."""
+        phase = self.phases[number]
+        first_rate = phase.first_rate
+        if first_rate is None:
+            first_rate = self.phases[number - 1].final_rate if number else 1
+        if self.schedule == "cosine":
+            first, now, last = (math.cos(math.pi * phase.cosine_place(each)) for each in (0, share, 1))
+            share = (first - now) / (first - last)
+        return first_rate * (1 - share) + phase.final_rate * share
+
+    def phases_between(self, first: int, last: int) -> list[Phase]:
+        """The steps from ``first`` up to ``last`` as phases of their own, with the same examples and learning rates."""
+        parts = []
+        for number, (phase, end) in enumerate(zip(self.phases, self._phase_ends, strict=True)):
+            start = end - phase.steps
+            begin, stop = max(first, start) - start, min(last, end) - start
+            if begin >= stop:
+                continue
+            shares = begin / phase.steps, stop / phase.steps
+            first_rate, final_rate = (self._rate_within(number, share) for share in shares)
+            changes: dict[str, Any] = {"steps": stop - begin, "first_rate": first_rate, "final_rate": final_rate}
+            if self.schedule == "cosine":
+                changes["cosine_part"] = tuple(map(phase.cosine_place, shares))
+            parts.append(phase.model_copy(update=changes))
+        return parts
 
     @property
     def _phase_ends(self) -> list[int]:
         return list(accumulate(phase.steps for phase in self.phases))
 
     def shortened(self, steps: int) -> "Recipe":
-        """With ``steps`` in all, fewer or more."""
+        """The recipe with ``steps`` in all, fewer or more. The warm-up takes a tenth of them at most."""
         counts = np.diff(np.rint(np.array([0, *self._phase_ends]) * steps / self.steps)).astype(int).tolist()
         phases = [each.model_copy(update={"steps": n}) for each, n in zip(self.phases, counts, strict=True) if n]
         return self.model_copy(update={"phases": phases, "warm_up_steps": min(self.warm_up_steps, 1 + steps // 10)})
@@ -119,9 +172,13 @@ def _digest(name: str) -> str:
     return f"sha256:{hashlib.sha256(name.encode(errors='surrogateescape')).hexdigest()[:8]}"
 
 
+def shipped_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED_RECIPES.glob("*.toml"))}
+
+
 def load_recipe(name: str, **overrides: Any) -> Recipe:
-    """A shipped recipe by name, or a file."""
-    shipped = {path.stem: path for path in SHIPPED_RECIPES.glob("*.toml")}
+    """Read a shipped recipe by name, or a file. ``overrides`` replace its keys."""
+    shipped = shipped_recipes()
     if name not in shipped and not Path(name).suffix and not Path(name).exists():
         raise unknown_name("recipe", name, shipped)
     with explained(f"cannot read the recipe {name}", OSError, ValueError):

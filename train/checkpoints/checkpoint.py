@@ -1,6 +1,6 @@
 """Checkpoints: tensors and plain values only, so they load with ``weights_only=True``."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,12 @@ import torch
 from flowinfer.runtime.engines.contract import Coverage, ModelInfo
 from flowinfer.runtime.errors import FlowError, explained
 from flowinfer.runtime.system.atomic import atomic_path
+from flowinfer.train.checkpoints.importers import imported_contents
 from flowinfer.train.models import build_model
 from flowinfer.train.recipe import Recipe
 from flowinfer.train.unrolling.method import Method
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED_WEIGHTS = Path(__file__).parents[1] / "weights"
 
 
@@ -25,7 +26,11 @@ class Checkpoint:
     coverage: Coverage | None
     """None until training has begun."""
     progress: dict[str, Any] = field(default_factory=dict)
-    """What resuming needs; empty once training is finished."""
+    """What carrying on needs: the optimisers' state and, where ``model`` is a moving average, the raw weights."""
+
+    def without_progress(self) -> "Checkpoint":
+        """The checkpoint as it is shipped, which is a fraction of the size."""
+        return replace(self, progress={})
 
     def info(self) -> ModelInfo:
         assert self.coverage
@@ -70,9 +75,7 @@ def load_checkpoint(name: str | Path) -> Checkpoint:
     problems = (KeyError, IndexError, TypeError, ValueError, RuntimeError, AttributeError)
     with explained(f"{name} is not a checkpoint of flowinfer or of a paper that it knows", *problems):
         if "format_version" not in contents:
-            from flowinfer.train.checkpoints.importers import import_checkpoint
-
-            return import_checkpoint(contents)
+            contents = imported_contents(contents) | {"format_version": FORMAT_VERSION}
         if contents["format_version"] > FORMAT_VERSION:
             raise FlowError(f"{name} was written by a newer flowinfer; upgrade to read it")
         recipe = Recipe.model_validate(contents["recipe"])
@@ -80,31 +83,3 @@ def load_checkpoint(name: str | Path) -> Checkpoint:
         model.load_state_dict(contents["state_dict"])
         coverage = Coverage.model_validate(contents["coverage"])
         return Checkpoint(model.eval(), recipe, contents["step"], coverage, contents["progress"])
-
-
-def first_checkpoint(recipe: Recipe, path: Path) -> Checkpoint:
-    """Where training into ``path`` begins: that file, the recipe's ``start_from``, or random weights."""
-    origin = path if path.exists() else recipe.start_from
-    source = load_checkpoint(origin) if origin else None
-    if source and not recipe.method:
-        inherited = source.recipe.model_dump(include={"method", "architecture", "scaling", "loss", "caution"})
-        # A curriculum is over by now.
-        kept = {name: value for name, value in inherited["loss"].items() if not name.endswith(("_step", "_steps"))}
-        # Slabs must be wide enough for a model that looks along the readout.
-        width = 1 + min(source.model.readout_halo, 2)
-        phases = [each.model_copy(update={"readout": max(each.readout, width)}) for each in recipe.phases]
-        recipe = recipe.model_copy(update=inherited | {"loss": kept | recipe.loss, "phases": phases})
-    if source and path.exists():
-        if source.recipe != recipe.without_paths():
-            raise FlowError(f"{path} was trained with another recipe or other data; choose another place with -o")
-        return source
-    if not recipe.method:
-        raise FlowError("the recipe names no method; add --start-from CHECKPOINT")
-    torch.manual_seed(recipe.seed)
-    model = build_model(recipe.method, recipe.architecture)
-    if source:
-        with explained(f"the recipe does not fit {recipe.start_from}, which is {source.recipe.method}", RuntimeError):
-            if source.recipe.scaling != recipe.scaling:
-                raise RuntimeError(f"its scaling is {source.recipe.scaling}")
-            model.load_state_dict(source.model.state_dict())
-    return Checkpoint(model, recipe, 0, source.coverage if source else None)

@@ -12,16 +12,16 @@ from torch import Tensor
 
 from flowinfer.runtime.engines.contract import Coverage, Scaling
 from flowinfer.runtime.errors import FlowError
-from flowinfer.train.checkpoints.checkpoint import Checkpoint
 from flowinfer.train.layers.branches import BRANCHES
-from flowinfer.train.models import build_model
 from flowinfer.train.models.jssl import KNOTS
 from flowinfer.train.recipe import Phase, Recipe
 
 State = Mapping[str, Tensor]
+Contents = dict[str, Any]
 
 
-def import_checkpoint(contents: Mapping[str, Any]) -> Checkpoint:
+def imported_contents(contents: Mapping[str, Any]) -> Contents:
+    """What a checkpoint of ours would hold, given what one of a paper's authors holds."""
     state = next(
         (contents[key] for key in ("state_dict", "regularizer_state", "model_state_dict") if key in contents), contents
     )
@@ -36,9 +36,7 @@ def import_checkpoint(contents: Mapping[str, Any]) -> Checkpoint:
     raise KeyError("its tensors have none of the known names")
 
 
-def _checkpoint(paper: str, method: str, scaling: Scaling, architecture: dict[str, Any], state: State) -> Checkpoint:
-    model = build_model(method, architecture)
-    model.load_state_dict(state)
+def _contents(paper: str, method: str, scaling: Scaling, architecture: dict[str, Any], state: State) -> Contents:
     recipe = Recipe(method=method, architecture=architecture, scaling=scaling, phases=[Phase(steps=1)], learning_rate=1)
     is_2d = method == "cmag"
     coverage = Coverage(
@@ -49,7 +47,7 @@ def _checkpoint(paper: str, method: str, scaling: Scaling, architecture: dict[st
         min_frames=5,
         min_coverage=0.15,
     )
-    return Checkpoint(model.eval(), recipe, recipe.steps, coverage)
+    return {"recipe": recipe, "step": recipe.steps, "coverage": coverage, "state_dict": state, "progress": {}}
 
 
 def _under(state: State, prefix: str) -> dict[str, Tensor]:
@@ -68,7 +66,7 @@ def _pair(values: Tensor) -> Tensor:
     return torch.stack([values.real, values.imag])
 
 
-def _variational_network(state: State) -> Checkpoint:
+def _variational_network(state: State) -> Contents:
     is_flowvn = "network.cell_list.0.activation1.interpolator.yk" in state
     filters, _, size, _, _ = state["network.cell_list.0.conv_kernel_xyz"].shape
     stages, ours = _count(state, "network.cell_list."), {}
@@ -95,16 +93,16 @@ def _variational_network(state: State) -> Checkpoint:
 
     architecture: dict[str, Any] = {"stages": stages, "filters": filters, "reach": size // 2}
     if is_flowvn:
-        return _checkpoint("FlowVN", "jssl", "rms-per-encoding", architecture | {"flowvn": True}, ours)
+        return _contents("FlowVN", "jssl", "rms-per-encoding", architecture | {"flowvn": True}, ours)
     refinement = _under(state, "network.csm_refine.")
     for name, layer in (("first", "c1"), ("last", "c2")):
         ours[f"refinement.{name}"] = _pair(refinement[f"{layer}.weight"].transpose(2, 3))
         ours[f"refinement.{name}_bias"] = _pair(refinement[f"{layer}.bias"]).flatten()
     ours["refinement.threshold"] = refinement["act.bias"][0]
-    return _checkpoint("JSSL-VN", "jssl", "winsorised-rms", architecture | {"window": 7}, ours)
+    return _contents("JSSL-VN", "jssl", "winsorised-rms", architecture | {"window": 7}, ours)
 
 
-def _clear(state: State) -> Checkpoint:
+def _clear(state: State) -> Contents:
     ours = {"strength": state["lmbd"].reshape(())}
     # Its names call the axes (X, Y, Z) "xyz", in that order.
     for name in ("xyz", "tyz", "txz", "txy"):
@@ -114,16 +112,16 @@ def _clear(state: State) -> Checkpoint:
             ours[f"branches.{axes}.kernels.{number}"] = _pair(_reordered(theirs[f"filters.{layer}"], name, axes))
         ours[f"branches.{axes}.log_beta"] = theirs["beta"].reshape(())
         ours[f"branches.{axes}.scale_knots"] = theirs["scaling.s_at_knots"][0].T
-    return _checkpoint("CLEAR", "clear", "rms-per-encoding", {"as_released": True, "iterations": 100}, ours)
+    return _contents("CLEAR", "clear", "rms-per-encoding", {"as_released": True, "iterations": 100}, ours)
 
 
-def _flowmodl(state: State) -> Checkpoint:
+def _flowmodl(state: State) -> Contents:
     ours = {key: _reordered(values, "zyx", "xzy") if values.ndim == 5 else values for key, values in state.items()}
     architecture: dict[str, Any] = {"cascades": _count(state, "cascades.")}
     if "cascades.0.denoiser.convs.0.weight" in state:
         architecture |= {"modl": True, "width": len(state["cascades.0.denoiser.convs.0.weight"])}
         ours = {key: values for key, values in ours.items() if key.startswith("cascades.0.")}
-        return _checkpoint("FlowMoDL", "flowmodl", "rms", architecture, ours)
+        return _contents("FlowMoDL", "flowmodl", "rms", architecture, ours)
     blocks = _count(state, "cascades.0.denoiser.blocks.")
     architecture |= {
         "width": len(state["cascades.0.denoiser.head.weight"]),
@@ -132,7 +130,7 @@ def _flowmodl(state: State) -> Checkpoint:
         "cg_steps": 30 if blocks == 1 else 10,
         "conditioned": "cascades.0.lam_mlp.0.weight" in state,
     }
-    return _checkpoint("FlowMoDL", "flowmodl", "rms", architecture, ours)
+    return _contents("FlowMoDL", "flowmodl", "rms", architecture, ours)
 
 
 _UNET_NAMES = {
@@ -158,7 +156,7 @@ _UNET_NAMES = {
 }
 
 
-def _cmag(state: State) -> Checkpoint:
+def _cmag(state: State) -> Contents:
     ours = {}
     for key, values in _under(state, "Network.").items():
         for pattern, name in _UNET_NAMES.items():
@@ -184,4 +182,4 @@ def _cmag(state: State) -> Checkpoint:
         "magnitudes": "neighbours" if has_magnitudes else "none",
         "epsilon": 1e-9,
     }
-    return _checkpoint("C+Mag", "cmag", "peak", architecture, ours)
+    return _contents("C+Mag", "cmag", "peak", architecture, ours)

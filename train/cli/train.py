@@ -12,6 +12,17 @@ from flowinfer.runtime.system.atomic import check_writable
 SCANS = "a file, a folder of scans or challenge cases, or simulator. May be repeated."
 
 
+def _list_recipes(context: click.Context, option: click.Parameter, is_wanted: bool) -> None:
+    if not is_wanted:
+        return
+    from flowinfer.train.recipe import shipped_recipes
+
+    for name, path in shipped_recipes().items():
+        summary = path.read_text("utf-8").partition("\n")[0].removeprefix("# ")
+        click.echo(f"{name:<17}{summary}")
+    context.exit()
+
+
 @click.command(cls=Command)
 @click.argument("recipe")
 @click.option("-o", "--output", metavar="FILE", type=Path, help="The checkpoint. Default: runs/RECIPE.pt.")
@@ -22,20 +33,27 @@ SCANS = "a file, a folder of scans or challenge cases, or simulator. May be repe
 @click.option("--validation", "validation_data", metavar="PATH", multiple=True, help=f"Either kind: {SCANS}")
 @click.option("--start-from", metavar="CHECKPOINT", help="A shipped model's name, or a file.")
 @click.option("--seed", type=click.IntRange(0))
-@click.option("--steps", type=click.IntRange(1), help="In all; the recipe's phases keep their shares.")
-def main(recipe: str, output: Path | None, steps: int | None, **keys: Any) -> None:
+@click.option("--steps", type=click.IntRange(1), help="In all; the phases keep their shares. More extend a run.")
+@click.option("--ship", metavar="FILE", type=Path, help="Also write the trained model without what carrying on needs.")
+@click.option(
+    "--list", is_flag=True, is_eager=True, expose_value=False, callback=_list_recipes, help="List the shipped recipes."
+)
+def main(recipe: str, output: Path | None, steps: int | None, ship: Path | None, **keys: Any) -> None:
     """Train a model by RECIPE: a shipped one by name, or a TOML file. An unfinished run carries on where it stopped.
 
     Options replace the recipe's keys. For several GPUs or machines: torchrun --no-python ... flow-train RECIPE
     """
+    from flowinfer.train.checkpoints.checkpoint import load_checkpoint, save_checkpoint
     from flowinfer.train.fitting.loop import train
     from flowinfer.train.recipe import load_recipe
 
     output = output or Path("runs") / f"{Path(recipe).stem}.pt"
-    check_writable([output], overwrite=True)
+    check_writable([output, ship] if ship else [output], overwrite=True)
     loaded = load_recipe(recipe, **{name: value for name, value in keys.items() if value not in (None, ())})
     if recipe == "self-supervised" and not loaded.self_supervised_data:
         raise click.UsageError("add your scans with --self-supervised PATH")
-    train(loaded.shortened(steps) if steps else loaded, output, click.echo)
+    train(loaded, output, click.echo, steps=steps)
     if os.environ.get("RANK", "0") == "0":
+        if ship:
+            save_checkpoint(load_checkpoint(output).without_progress(), ship)
         click.echo(f"{output} is trained; next: flow-export {output} -o {output.with_suffix('.onnx')}")

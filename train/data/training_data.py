@@ -17,6 +17,8 @@ from flowinfer.train.data.recorded import Recorded
 from flowinfer.train.recipe import SIMULATOR, Recipe
 from flowinfer.train.simulation import random_scan
 
+THEN = "; then "
+
 
 class TrainingData:
     def __init__(self, recipe: Recipe, cache: Path, report: Callable[[str], None]) -> None:
@@ -63,8 +65,8 @@ class TrainingData:
         if self._is_first:  # Machines that share the disk all try.
             shutil.rmtree(self._cache, ignore_errors=True)
 
-    def coverage(self, recipe: Recipe, earlier: Coverage | None) -> Coverage:
-        """What a model has seen after this run, given what it had seen before."""
+    def coverage(self, recipe: Recipe, earlier: Coverage | None, done: int) -> Coverage:
+        """What a model has seen after this run, given what it had seen when ``done`` of the run's steps were over."""
         sources = [*self.supervised, *self.self_supervised]
         recorded = [source for source in sources if isinstance(source, Recorded)]
         lowest, highest = random_scan.RATES
@@ -81,7 +83,8 @@ class TrainingData:
         parts = [f"{len(recorded)} recorded scan(s)"] * bool(recorded) + ["simulation"] * (len(recorded) < len(sources))
         trained_on = f"{' and '.join(parts)}, {recipe.steps} steps"
         if earlier:
-            trained_on = f"{earlier.trained_on}; then {trained_on}"
+            other_runs = earlier.trained_on.split(THEN)[: -1 if done else None]
+            trained_on = THEN.join([*other_runs, trained_on])
             rates[True] += [earlier.min_rate, earlier.max_rate_2d] * bool(earlier.max_rate_2d)
             rates[False] += [earlier.min_rate, earlier.max_rate_3d] * bool(earlier.max_rate_3d)
         return Coverage(

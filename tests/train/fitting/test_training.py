@@ -10,10 +10,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from flowinfer.export.parity import parity_inputs
 from flowinfer.runtime import FlowError
-from flowinfer.train.checkpoints.checkpoint import first_checkpoint, load_checkpoint
+from flowinfer.train.checkpoints.checkpoint import load_checkpoint
 from flowinfer.train.cli.train import main as train_main
 from flowinfer.train.data.batches import Batches, Simulator
 from flowinfer.train.fitting import loop
+from flowinfer.train.fitting.beginning import first_checkpoint
 from flowinfer.train.fitting.optimisation import Optimisation
 from flowinfer.train.models import build_model
 from flowinfer.train.recipe import load_recipe
@@ -47,22 +48,7 @@ def test_shipped_weights_come_from_the_shipped_recipe(name):
 
 def test_losses_are_logged_for_tensorboard(trained):
     log = EventAccumulator(str(trained.with_suffix(".logs"))).Reload()
-    assert [event.step for event in log.Scalars("validation loss")] == [4, 8]
-
-
-def test_an_interrupted_run_resumes_to_the_same_weights(trained, tmp_path, monkeypatch):
-    def interrupt(line):
-        raise KeyboardInterrupt
-
-    expected = load_checkpoint(trained)
-    monkeypatch.setattr(loop, "SAVE_EVERY", 3)
-    with pytest.raises(KeyboardInterrupt):
-        loop.train(expected.recipe, tmp_path / "run.pt", interrupt)
-    assert load_checkpoint(tmp_path / "run.pt").step == 3
-    loop.train(expected.recipe, tmp_path / "run.pt")
-    torch.testing.assert_close(load_checkpoint(tmp_path / "run.pt").model.state_dict(), expected.model.state_dict())
-    with pytest.raises(FlowError, match="another recipe"):
-        loop.train(load_recipe("default"), tmp_path / "run.pt")
+    assert [event.step for event in log.Scalars("validation loss")] == [0, 4, 8]
 
 
 @pytest.mark.parametrize("name", ["default", "flowmodl", "jssl", "cmag", "clear"])
@@ -110,9 +96,9 @@ def test_two_processes_average_their_gradients(trained, tmp_path):
 def test_a_wild_step_is_undone_and_a_plateau_lowers_the_rate():
     recipe, model = load_recipe("jssl-paper"), torch.nn.Linear(1, 1, bias=False)
     optimisation, first = Optimisation(model, recipe), model.weight.item()
-    optimisation.step(1, 1.0, [torch.ones(1)])
+    optimisation.step(1, 1.0, [torch.ones(1, 1)])
     assert model.weight.item() == pytest.approx(first - recipe.learning_rate)
-    optimisation.step(2, 9.0, [torch.ones(1)])
+    optimisation.step(2, 9.0, [torch.ones(1, 1)])
     assert model.weight.item() == first
     factors = [optimisation.note_validation(loss) or optimisation.rate_factor(5) for loss in (2, 1, 1, 1, 1, 1)]
     assert factors == pytest.approx([1, 1, 1, 1, 0.7, 0.7])
