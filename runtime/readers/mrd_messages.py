@@ -16,7 +16,9 @@ from flowinfer.runtime.errors import FlowError
 MAX_MESSAGE_BYTES = 64 * 2**20
 MAX_TEXT_BYTES = 4 * 2**20
 ITEM_BYTES = {1: 2, 2: 2, 3: 4, 4: 4, 5: 4, 6: 8, 7: 8, 8: 16}
-"""By ISMRMRD data type."""
+"""The size of one value of each ISMRMRD data type."""
+CONFIG_NAME_BYTES = 1024
+MAX_ARRAY_RANK = 16
 
 
 class Kind(IntEnum):
@@ -58,7 +60,7 @@ class Message:
     def of_text(cls, kind: Kind, text: str | bytes, *numbers: int) -> "Message":
         encoded = text.encode(errors="replace") if isinstance(text, str) else text
         if kind is Kind.CONFIG_FILE:
-            return cls(kind, encoded[:1023].ljust(1024, b"\0"))
+            return cls(kind, encoded[: CONFIG_NAME_BYTES - 1].ljust(CONFIG_NAME_BYTES, b"\0"))
         return cls(kind, TEXT_PREFIX[kind].pack(*numbers, len(encoded)) + encoded)
 
     @property
@@ -74,7 +76,7 @@ CLOSE = Message(Kind.CLOSE)
 
 
 def read_messages(stream: IO[bytes]) -> Iterator[Message]:
-    """The messages before CLOSE. ``stream`` is buffered, so a short read means that it has ended."""
+    """Yield the messages before CLOSE. ``stream`` is buffered, so a short read means that it has ended."""
     while True:
         number = int.from_bytes(_read(stream, 2), "little")
         try:
@@ -96,7 +98,7 @@ def _read(stream: IO[bytes], size: int, limit: int = MAX_MESSAGE_BYTES) -> bytes
 
 def _read_body(kind: Kind, stream: IO[bytes]) -> bytes:
     if kind is Kind.CONFIG_FILE:
-        return _read(stream, 1024)
+        return _read(stream, CONFIG_NAME_BYTES)
     if prefix := TEXT_PREFIX.get(kind):
         start = _read(stream, prefix.size)
         return start + _read(stream, prefix.unpack(start)[-1], MAX_TEXT_BYTES)
@@ -104,22 +106,24 @@ def _read_body(kind: Kind, stream: IO[bytes]) -> bytes:
         start, head = _read_head(stream, acquisition_header_dtype)
         if head["flags"] & COMPRESSED:  # Their body has another layout.
             raise StreamError(COMPRESSED_REFUSAL)
-        size = int(head["number_of_samples"]) * (
-            4 * int(head["trajectory_dimensions"]) + 8 * int(head["active_channels"])
-        )
+        # Each sample has a float32 for each dimension of its trajectory, and a complex64 for each coil.
+        sample_bytes = 4 * int(head["trajectory_dimensions"]) + 8 * int(head["active_channels"])
+        size = int(head["number_of_samples"]) * sample_bytes
     elif kind is Kind.WAVEFORM:
         start, head = _read_head(stream, waveform_header_dtype)
-        size = 4 * int(head["number_of_samples"]) * int(head["channels"])
+        size = 4 * int(head["number_of_samples"]) * int(head["channels"])  # The values are uint32.
     elif kind is Kind.IMAGE:
         start, head = _read_head(stream, image_header_dtype)
-        start += _read(stream, 8)
+        attributes_length = _read(stream, 8)
+        start += attributes_length
         pixels = math.prod(head["matrix_size"].tolist()) * int(head["channels"])
-        size = int.from_bytes(start[-8:], "little") + pixels * _item_bytes(int(head["data_type"]))
-    else:
+        size = int.from_bytes(attributes_length, "little") + pixels * _item_bytes(int(head["data_type"]))
+    else:  # An array starts with its data type, version and rank.
         start = _read(stream, 6)
         data_type, _, rank = struct.unpack("<HHH", start)
-        start += _read(stream, 8 * rank, 8 * 16)
-        size = math.prod(struct.unpack_from(f"<{rank}Q", start, 6)) * _item_bytes(data_type)
+        shape = _read(stream, 8 * rank, limit=8 * MAX_ARRAY_RANK)
+        start += shape
+        size = math.prod(struct.unpack(f"<{rank}Q", shape)) * _item_bytes(data_type)
     return start + _read(stream, size)
 
 

@@ -13,7 +13,8 @@ from ismrmrd.serialization import ProtocolSerializer
 from support import as_stream, assert_images_show, decode, simulate
 
 from flowinfer.runtime import FlowError, reconstruct
-from flowinfer.runtime.readers.mrd_messages import CLOSE, Kind, read_messages
+from flowinfer.runtime.readers.mrd_messages import CLOSE, Kind, Message, read_messages
+from flowinfer.runtime.readers.mrd_stream import parameters_in
 from flowinfer.runtime.writers.mrd import image_messages
 
 TINY_STREAM = as_stream(
@@ -71,6 +72,38 @@ def test_parsed_messages_are_exactly_the_bytes_that_came(parts):
         for message in read_messages(io.BytesIO(stream)):
             parsed += bytes(message)
     assert stream.startswith(parsed)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b'{"version": "1.1.0", "parameters": {"venc": 80}}',
+        b'{"venc": 80}',
+        b'\xef\xbb\xbf {"Parameters": {"venc": 80}, "venc": 80}',
+    ],
+)
+def test_parameters_count_however_the_json_nests_them(text):
+    assert parameters_in(text) == {"venc": 80}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b"{'venc': 80}", "not valid"),
+        (b'[{"venc": 80}]', "must be an object"),
+        (b'{"params": {"venc": 80}}', "unknown section"),
+        (b'{"venc": 80, "parameters": {"venc": 150}}', "two different values"),
+    ],
+)
+def test_unclear_parameters_are_refused(text, message):
+    with pytest.raises(FlowError, match=message):
+        parameters_in(text)
+
+
+def test_parameters_after_the_readouts_are_not_dropped_in_silence():
+    late = bytes(Message.of_text(Kind.TEXT, '{"venc": 80}')) + bytes(CLOSE)
+    with pytest.raises(FlowError, match="too late"):
+        reconstruct(io.BytesIO(TINY_STREAM.removesuffix(bytes(CLOSE)) + late))
 
 
 def test_images_carry_geometry_timing_and_roles(scan, result):
