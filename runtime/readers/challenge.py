@@ -1,5 +1,6 @@
 """A case of the CMRx4DFlow challenge as raw data. Its dense k-space is read one frame at a time."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -7,16 +8,25 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from flowinfer.runtime.data.encoding import direction_vectors
 from flowinfer.runtime.data.geometry import Geometry
 from flowinfer.runtime.data.readouts import Case, RawScan, Readouts
 from flowinfer.runtime.errors import FlowError, explained
-from flowinfer.runtime.readers.arrays import cartesian_header, cartesian_readouts
+from flowinfer.runtime.readers.array_files import as_complex64, is_complex
+from flowinfer.runtime.readers.arrays import (
+    cartesian_header,
+    cartesian_readouts,
+    names_patient_axes,
+    require_frame_time,
+    stated_geometry,
+)
 from flowinfer.runtime.readers.challenge_params import Params
 from flowinfer.runtime.readers.inputs import case_label
 from flowinfer.runtime.readers.mrd_hdf5 import HDF5_ERRORS
-from flowinfer.runtime.settings import PATIENT_AXES, parse_directions
+from flowinfer.runtime.readers.mrd_header import encoding_parameters
 from flowinfer.runtime.system.machine import require_memory
+
+READ_BYTES_PER_VALUE = 32
+"""A value is held in double precision as it is stored, then in single precision, and then as a part of a readout."""
 
 
 @contextmanager
@@ -24,17 +34,19 @@ def open_case(kspace_path: Path) -> Iterator[RawScan]:
     folder, label = kspace_path.parent, case_label(kspace_path)
     params = Params(folder / "params.csv")
     with _variable(kspace_path) as kspace:
-        if kspace.ndim != 6 or not kspace.size:
-            raise FlowError(f"{kspace_path.name} must hold (V, T, C, Z, Y, X); it holds {kspace.shape}")
+        if kspace.ndim != 6 or not kspace.size or not is_complex(kspace.dtype):
+            raise FlowError(
+                f"{kspace_path.name} must hold complex (V, T, C, Z, Y, X); it holds {kspace.dtype} {kspace.shape}"
+            )
         encodings, frames, coils, partitions, lines, readout = kspace.shape
         volume = (partitions, lines, readout)
         mask = _optional(folder / f"usmask_{label}.mat", (1, frames, 1, partitions, lines, 1))
-        maps, roi = _optional(folder / "coilmap.mat", (coils, *volume)), _optional(folder / "segmask.mat", volume)
-        geometry = _geometry(params, volume[::-1])
-        vencs, directions = params.numbers("venc", 1, encodings - 1), ",".join(params.items("venc_order"))
-        stated: dict[str, float | str] = {"VelocityDirections": directions} if directions else {}
-        stated |= {f"VENC_{number}": vencs[number % len(vencs)] for number in range(encodings - 1) if vencs}
-        frame_ms = sum(params.numbers("rr", 1)) / frames
+        maps = _optional(folder / "coilmap.mat", (coils, *volume))
+        roi = _optional(folder / "segmask.mat", volume)
+        geometry, frame_ms = _geometry(params, volume[::-1]), _frame_ms(params, frames)
+        stated = encoding_parameters(
+            params.numbers("venc", 1, encodings - 1), params.items("venc_order"), encodings - 1
+        )
 
         def blocks() -> Iterator[Readouts]:
             for encoding, frame in np.ndindex(encodings, frames):
@@ -53,24 +65,22 @@ def _unreadable(name: str) -> str:
 
 @contextmanager
 def _variable(path: Path) -> Iterator[h5py.Dataset]:
-    """The one that is named like its file, less the rate."""
+    """Open the variable that is named like its file, less the rate at the end."""
+    name = path.stem.rstrip("0123456789")
     with ExitStack() as stack:
-        with explained(_unreadable(path.name), *HDF5_ERRORS):  # As a stream, which HDF5 does not lock.
-            file = stack.enter_context(h5py.File(stack.enter_context(path.open("rb")), "r"))
-        if not isinstance(variable := file.get(name := path.stem.rstrip("0123456789")), h5py.Dataset):
+        with explained(_unreadable(path.name), *HDF5_ERRORS):
+            stream = stack.enter_context(path.open("rb"))  # HDF5 takes no lock on a stream.
+            file = stack.enter_context(h5py.File(stream, "r"))
+        if not isinstance(variable := file.get(name), h5py.Dataset):
             raise FlowError(f"{path.name} holds no variable {name}")
         yield variable
 
 
 def _read(variable: h5py.Dataset, path: Path, *index: int) -> np.ndarray:
-    require_memory(32.0 * np.prod(variable.shape[len(index) :], dtype=float), "reading the case")
+    require_memory(READ_BYTES_PER_VALUE * math.prod(variable.shape[len(index) :]), "reading the case")
     with explained(_unreadable(path.name), *HDF5_ERRORS):
         values = variable[index]
-        if not values.dtype.names:
-            return values
-        joined = np.empty(values.shape, np.complex64)
-        joined.real, joined.imag = values["real"], values["imag"]
-        return joined
+        return as_complex64(values) if is_complex(values.dtype) else values
 
 
 def _optional(path: Path, shape: tuple[int, ...]) -> np.ndarray | None:
@@ -84,12 +94,29 @@ def _optional(path: Path, shape: tuple[int, ...]) -> np.ndarray | None:
 
 
 def _geometry(params: Params, matrix: tuple[int, ...]) -> Geometry:
-    """A case states no position, so its centre is put at the isocentre."""
-    voxel_mm = params.numbers("resolution", 3) or np.divide(params.numbers("fov", 3) or matrix, matrix).tolist()
-    axes = np.zeros((3, 3))
-    if order := params.items("spatial_order"):
-        names = parse_directions(order)
-        if sorted(name.lstrip("-") for name in names) != sorted(PATIENT_AXES):
-            raise FlowError("in params.csv, spatial_order needs one of each patient axis, such as FH;AP;RL")
-        axes = direction_vectors(names, None)
-    return Geometry(tuple(voxel_mm), axes)
+    """Return the geometry of a case with this ``matrix`` (x, y, z). A case states no position."""
+    voxel_mm = params.numbers("resolution", 3)
+    if not voxel_mm and (fov_mm := params.numbers("fov", 3)):
+        voxel_mm = np.divide(fov_mm, matrix).tolist()
+    if not voxel_mm:
+        raise FlowError(
+            "the case states no voxel size, which every area and flow depends on; its params.csv needs a column headed "
+            "resolution, with the size in mm along x, y and z, such as 2.5;2.5;2.5"
+        )
+    orientation = params.items("spatial_order")
+    if not orientation and names_patient_axes(params.items("venc_order")):
+        raise FlowError(
+            "the velocities cannot be related to the images; params.csv needs a column headed spatial_order, with the "
+            "patient axes of x, y and z, such as FH;AP;RL"
+        )
+    with explained("in params.csv, check resolution and spatial_order", FlowError):
+        return stated_geometry(voxel_mm, orientation)
+
+
+def _frame_ms(params: Params, frames: int) -> float:
+    """Return 0 for a case that states no heartbeat. It then has flows, but no volumes."""
+    beat_ms = params.numbers("rr", 1)
+    frame_ms = beat_ms[0] / frames if beat_ms else 0.0
+    with explained("in params.csv, check RR", FlowError):
+        require_frame_time(frame_ms)
+    return frame_ms

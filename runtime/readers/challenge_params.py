@@ -3,12 +3,21 @@
 import csv
 import math
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from flowinfer.runtime.errors import FlowError, explained, quoted
 
-COLUMNS = ("venc", "venc_order", "spatial_order", "resolution", "fov", "rr")
+UNITS = {"venc": "cm_s", "venc_order": "", "spatial_order": "", "resolution": "mm", "fov": "mm", "rr": "ms"}
+"""The columns that are read, and the unit that their heading may add."""
+OTHER_HEADINGS = {
+    "voxel_size": "resolution",
+    "spatial_resolution": "resolution",
+    "field_of_view": "fov",
+    "rr_interval": "rr",
+}
+LARGEST_NUMBER = 1e5
+"""No VENC, length or heartbeat comes near this."""
+DELIMITERS = ",;\t|"
 
 
 class Params:
@@ -20,20 +29,27 @@ class Params:
                 self._cells = _only_row(path.read_text("utf-8-sig", errors="replace").splitlines(keepends=True))
 
     def items(self, column: str) -> list[str]:
+        """Return the items of a column's list, or none if it is absent or blank."""
         cell = re.sub(r"""[\[\]'"]""", "", self._cells.get(column, "")).strip()
         # Commas separate the items only where nothing else does; otherwise they are decimal marks.
-        items = cell.split(";") if ";" in cell or cell.count(",") < 2 else cell.split(",")
-        return [item.strip() for item in items if item.strip().lower() not in ("", "nan")]
+        has_comma_list = ";" not in cell and cell.count(",") >= 2
+        items = [item.strip() for item in cell.split("," if has_comma_list else ";")]
+        if all(item.lower() in ("", "nan") for item in items):
+            return []
+        return items if items[-1] else items[:-1]  # A list may end with its separator.
 
     def numbers(self, column: str, *counts: int) -> list[float]:
-        """One of ``counts`` positive numbers, or none."""
-        items = self.items(column)
+        """Return a column's positive numbers, of which there must be one of ``counts``, or none if it is blank."""
+        if not (items := self.items(column)):
+            return []
         try:
             numbers = [float(item.replace(",", ".")) for item in items]
         except ValueError:
             numbers = [math.nan]
-        is_ambiguous = any(re.fullmatch(r"[1-9]\d{0,2},\d{3}", item) for item in items)
-        if items and (is_ambiguous or len(numbers) not in counts or not all(0 < each < 1e5 for each in numbers)):
+        may_be_thousands = any(re.fullmatch(r"[1-9]\d{0,2},\d{3}", item) for item in items)
+        may_be_a_pair = 2 in counts and len(items) == 1 and "," in items[0]
+        is_usable = len(numbers) in counts and all(0 < number < LARGEST_NUMBER for number in numbers)
+        if may_be_thousands or may_be_a_pair or not is_usable:
             raise FlowError(
                 f"in params.csv, {column} is {quoted(self._cells[column])}; it needs {' or '.join(map(str, counts))} "
                 "positive number(s), with ; between them and . as the decimal mark"
@@ -41,19 +57,33 @@ class Params:
         return numbers
 
 
+def _column(heading: str) -> str:
+    """Return the column that a heading such as ``Resolution (mm)`` names, or "" if it is none of ours."""
+    words = "_".join(re.findall(r"[^\W_]+", heading.lower()))
+    for name, column in {**{column: column for column in UNITS}, **OTHER_HEADINGS}.items():
+        if words in (name, f"{name}_{UNITS[column]}"):
+            return column
+    return ""
+
+
 def _only_row(lines: list[str]) -> dict[str, str]:
-    for delimiter in ",;\t|":
-        rows: Iterator[list[str]] = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        for row in rows:
-            names = [re.sub(r"[\s-]+", "_", name.strip().lower()) for name in row]
-            known = [name for name in names if name in COLUMNS]
-            if len(known) < 2:
-                continue
-            values = {tuple(cells) for cells in rows if sum(bool(cell.strip()) for cell in cells) > 1 and cells != row}
-            if len(values) != 1 or len(set(known)) < len(known):
-                raise FlowError("params.csv needs each column once, and exactly one row of values under its header")
-            cells = values.pop()
-            if any(cell.strip() for cell in cells[len(names) :]) or len(cells) <= names.index(known[-1]):
-                raise FlowError("params.csv has other columns in its row than in its header; put lists in quotes")
-            return dict(zip(names, cells, strict=False))
+    """Return the cells by column. The delimiter is the one that gives a header with at least two of our columns."""
+    for delimiter in DELIMITERS:
+        rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+        for number, header in enumerate(rows):
+            if sum(bool(_column(heading)) for heading in header) >= 2:
+                return _cells(header, rows[number + 1 :])
     raise FlowError("params.csv has no header with columns such as VENC and venc_order; save it as UTF-8 CSV")
+
+
+def _cells(header: list[str], rows: list[list[str]]) -> dict[str, str]:
+    places = [(column, place) for place, column in enumerate(map(_column, header)) if column]
+    # A row with a single cell is a remark, and a row that is repeated adds nothing.
+    filled = {tuple(row) for row in rows if sum(bool(cell.strip()) for cell in row) > 1 and row != header}
+    if len(filled) != 1 or len(dict(places)) < len(places):
+        raise FlowError("params.csv needs each column once, and exactly one row of values under its header")
+    cells = filled.pop()
+    _, last_place = places[-1]
+    if any(cell.strip() for cell in cells[len(header) :]) or len(cells) <= last_place:
+        raise FlowError("params.csv has other columns in its row than in its header; put lists in quotes")
+    return {column: cells[place] for column, place in places}

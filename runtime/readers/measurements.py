@@ -18,29 +18,31 @@ def noise_readouts(scan: RawScan) -> Iterator[Readouts]:
 
 
 def choose_measurement(measurements: Iterable[RawScan], number: int | None) -> RawScan:
-    """Measurement ``number``, counted from 1; by default the one with flow, or else the last with images. It is given
-    the noise readouts of those before it.
+    """Return measurement ``number``, counted from 1, with the noise readouts of those before it.
 
-    Unless ``measurements`` is a list, each can be read only until the next is taken.
+    By default it is the one with flow, or else the last with images. Measurements in a list can be read in any order.
+    Those of a stream can each be read only until the next is taken.
     """
-    remaining, noise = iter(measurements), list[Readouts]()
+    if isinstance(measurements, list) and len(measurements) == 1 and number in (None, 1):
+        return measurements[0]
+    is_stream = not isinstance(measurements, list)
+    remaining = iter(measurements)
+    noise: list[Readouts] = []
     fallback: RawScan | None = None
     count = 0
-    for count, each in enumerate(remaining, 1):
-        scan, has_images = _peeked(each)
-        if count == number or (number is None and has_images and Header(scan.header_xml).states_flow):
-            if fallback:
-                noise += noise_readouts(fallback)
-            later = _refuse_second_flow_scan(remaining if number is None else iter(()), count)
-            if isinstance(measurements, list):
-                list(later)
-            return replace(scan, blocks=chain(noise, scan.blocks, later))
-        if fallback and not has_images:
+    for count, measurement in enumerate(remaining, 1):
+        scan, has_images = _peeked(measurement)
+        is_chosen = count == number if number else has_images and Header(scan.header_xml).states_flow
+        if fallback and not is_chosen and not has_images:
             noise += noise_readouts(scan)
             continue
-        if fallback:
+        if fallback:  # This measurement takes its place.
             noise += noise_readouts(fallback)
-        fallback = scan if isinstance(measurements, list) else replace(scan, blocks=list(scan.blocks))
+        if is_chosen:
+            rest = () if number else _refuse_second_flow_scan(remaining, count)
+            # What follows in a stream can be checked only after the scan has been read; a list is checked at once.
+            return replace(scan, blocks=chain(noise, scan.blocks, rest if is_stream else list(rest)))
+        fallback = replace(scan, blocks=list(scan.blocks)) if is_stream else scan
     if fallback is None:
         raise FlowError("the MRD stream holds no measurement")
     if number is not None:
@@ -49,7 +51,7 @@ def choose_measurement(measurements: Iterable[RawScan], number: int | None) -> R
 
 
 def _peeked(scan: RawScan) -> tuple[RawScan, bool]:
-    """The scan, still whole, and whether it holds image data. A noise measurement may have the flow scan's header."""
+    """Return the scan, still whole, and whether it holds image data: a noise scan may have the flow scan's header."""
     blocks, seen = iter(scan.blocks), []
     for block in blocks:
         seen.append(block)
@@ -59,7 +61,10 @@ def _peeked(scan: RawScan) -> tuple[RawScan, bool]:
 
 
 def _refuse_second_flow_scan(later: Iterator[RawScan], first: int) -> Iterator[Readouts]:
+    """Yield no readouts. This is a generator so that the check can wait at the end of a scan's blocks."""
     for number, scan in enumerate(later, first + 1):
-        if Header(scan.header_xml).states_flow and _peeked(scan)[1]:
-            raise FlowError(f"measurements {first} and {number} are both flow scans; choose with --measurement N")
+        if Header(scan.header_xml).states_flow:
+            _, has_images = _peeked(scan)
+            if has_images:
+                raise FlowError(f"measurements {first} and {number} are both flow scans; choose with --measurement N")
     yield from ()

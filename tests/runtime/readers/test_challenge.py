@@ -11,7 +11,9 @@ from support import assert_refused, run, simulate, write_case
 from flowinfer.runtime import FlowError, reconstruct
 from flowinfer.runtime.cli.infer import main
 from flowinfer.runtime.data.fourier import to_kspace
+from flowinfer.runtime.data.header import Header
 from flowinfer.runtime.readers.challenge_params import Params
+from flowinfer.runtime.readers.sources import open_scan
 from flowinfer.train.checkpoints.checkpoint import load_checkpoint
 from flowinfer.train.cli.evaluate import main as eval_main
 from flowinfer.train.cli.simulate import main as simulate_main
@@ -69,6 +71,8 @@ def test_a_submission_keeps_the_tree(root, truth, tmp_path):
         "Case 1\n\n" + PARAMS + ",,,,,\n",
         'RR;resolution;VENC;venc_order\n900;"2,5;2;3";"150;100;50";"FH;AP;RL"\n',
         PARAMS.replace(",", "\t"),
+        PARAMS.replace("resolution", "Resolution (mm)").replace("RR", "RR [ms]").replace("VENC,", "VENC (cm/s),"),
+        PARAMS.replace("resolution", "voxel_size_mm"),
         "RR,resolution,VENC,venc_order\n900,\"[2.5, 2, 3]\",150; 100; 50,\"['FH', 'AP', 'RL']\"",
     ],
 )
@@ -88,6 +92,14 @@ def test_params_as_people_save_them(text, tmp_path):
         (PARAMS.replace("900.0", '"1,000"'), "rr is"),
         (PARAMS.replace("150;100;50", "150;100"), "venc is"),
         ("nothing", "no header"),
+        (PARAMS.replace("2.5;2.0;3.0", ""), "states no voxel size"),
+        (PARAMS.replace("resolution", "pixdim"), "states no voxel size"),
+        (PARAMS.replace("resolution", "resolution (cm)"), "states no voxel size"),
+        (PARAMS.replace("2.5;2.0;3.0", "0.0025;0.002;0.003"), "three numbers in mm"),
+        (PARAMS.replace("150;100;50", "150;;"), "venc is"),
+        (PARAMS.replace("900.0", "0.9"), "check RR"),
+        (PARAMS.replace("HF;AP;RL", ""), "needs a column headed spatial_order"),
+        (PARAMS.replace("HF;AP;RL", "HF;AP;FH"), "three axes once"),
     ],
 )
 def test_unclear_params_are_refused(text, message, root, tmp_path):
@@ -95,6 +107,16 @@ def test_unclear_params_are_refused(text, message, root, tmp_path):
     (tmp_path / "case" / "params.csv").write_text(text)
     with pytest.raises(FlowError, match=message):
         reconstruct(tmp_path / "case" / "kdata_ktGaussian4.mat")
+
+
+def test_the_voxel_size_comes_from_the_field_of_view_or_is_asked_for(root, tmp_path):
+    shutil.copytree(root / CASE, tmp_path / "case")
+    (tmp_path / "case" / "params.csv").write_text("resolution,FOV,VENC\n,10;72;36,150\n")
+    with open_scan(tmp_path / "case" / "kdata_full.mat") as scan:
+        assert Header(scan.header_xml).spaces()[1].voxel_mm == (2.5, 2, 3)
+    (tmp_path / "case" / "params.csv").unlink()
+    with pytest.raises(FlowError, match="states no voxel size"):
+        reconstruct(tmp_path / "case" / "kdata_full.mat", venc=150, directions="FH,AP,RL")
 
 
 def test_flow_eval_scores_cases_and_simulations(root, tmp_path):
@@ -121,7 +143,7 @@ def test_a_papers_recipe_trains_on_cases(paper, root, tmp_path):
         "jssl": {"stages": 2, "filters": 2, "reach": 1},
         "cmag": {"unrolls": 2, "steps": 2, "widths": [4, 4, 4]},
     }
-    unlabelled = [str(root / CASE / "kdata_ktGaussian4.mat")] * (paper in ("jssl", "cmag"))
+    unlabelled = [str(root / CASE / "kdata_ktGaussian4.mat")] if paper in ("jssl", "cmag") else []
     recipe = load_recipe(f"{paper}-paper", data=[str(root)], self_supervised_data=unlabelled, max_loss=None).shortened(
         2
     )

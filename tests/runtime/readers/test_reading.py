@@ -38,9 +38,10 @@ def test_any_mix_of_forms_gives_the_same_result(full, clean, tmp_path_factory, f
     for form in filter(None, forms):
         full = FORMS[form](full)
     path = tmp_path_factory.mktemp("mix") / "scan"
-    write_hdf5(replace(full, header_xml=full.header_xml.partition(b"\0")[0]), path) if as_hdf5 else path.write_bytes(
-        as_stream(full)
-    )
+    if as_hdf5:
+        write_hdf5(replace(full, header_xml=full.header_xml.partition(b"\0")[0]), path)
+    else:
+        path.write_bytes(as_stream(full))
     assert_same_result(reconstruct(path), clean)
 
 
@@ -249,6 +250,13 @@ def test_foreign_hdf5_is_refused(tmp_path):
         file["dataset/xml"], file["dataset/data"] = "text", np.zeros(4)
     with pytest.raises(FlowError, match="no ISMRMRD raw data"):
         reconstruct(tmp_path / "other.h5")
+
+
+def test_two_scans_that_a_converter_appended_are_not_averaged(full, tmp_path):
+    first, second = (setting("measurement_uid", uid, slice(None))(full) for uid in (358, 359))
+    write_hdf5(replace(full, blocks=[*first.blocks, *second.blocks]), tmp_path / "twice.h5")
+    with pytest.raises(FlowError, match="several measurements"):
+        reconstruct(tmp_path / "twice.h5")
 
 
 def test_a_file_that_the_caller_has_open(scan_file, result):
