@@ -1,6 +1,6 @@
 """Chains in Gadgetron-style XML."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element
 from flowinfer.runtime.chain import STANDARD_STEPS, Chain, Link
 from flowinfer.runtime.data.header import parse_xml
 from flowinfer.runtime.errors import FlowError, explained, quoted, unknown_name
-from flowinfer.runtime.settings import SETTING_NAMES, Settings
+from flowinfer.runtime.settings import SETTING_NAMES, Origin, Settings
 from flowinfer.runtime.steps.base import Step
 from flowinfer.runtime.steps.write import WriteFiles
 from flowinfer.runtime.system.keywords import checked_keywords
@@ -20,31 +20,30 @@ DEFAULT_CHAIN = "flow"
 ENTRY_POINT_GROUP = "flowinfer.gadgets"
 
 
-def installed_chains(files: Sequence[Path] = (), saved: Mapping[str, Any] | None = None) -> dict[str, Chain]:
-    """The shipped chains and those in ``files``, by their stems. The first of ``files`` is also the default.
-
-    ``saved`` settings hold wherever a chain's file states none.
-    """
+def installed_chains(files: Sequence[Path] = ()) -> dict[str, Chain]:
+    """Return the shipped chains and those in ``files``, by their stems. The first of ``files`` is also the default."""
     if len({path.stem for path in files}) < len(files) or DEFAULT_CHAIN in [path.stem for path in files[1:]]:
         raise FlowError(f"chain files need different names, and only the first may be named '{DEFAULT_CHAIN}'")
-    chains = {path.stem: load_chain(path, saved) for path in (*sorted(SHIPPED_CHAINS.glob("*.xml")), *files)}
-    return chains | {DEFAULT_CHAIN: chains[files[0].stem]} if files else chains
+    chains = {path.stem: load_chain(path) for path in (*sorted(SHIPPED_CHAINS.glob("*.xml")), *files)}
+    if files:
+        chains[DEFAULT_CHAIN] = chains[files[0].stem]
+    return chains
 
 
-def load_chain(path: str | Path, saved: Mapping[str, Any] | None = None) -> Chain:
+def load_chain(path: str | Path) -> Chain:
     """Read and check a chain file. Files that it names are relative to it."""
     path = Path(path)
     with explained(f"cannot read the chain {path}", OSError):
         text = path.read_bytes()
     try:
-        chain = _chain(parse_configuration(text, "the chain"), Settings().updated(saved or {}).relative_to(Path.cwd()))
+        chain = _chain(parse_configuration(text, "the chain"))
     except FlowError as error:
         raise FlowError(f"{path}: {error}") from error
     return replace(chain, settings=chain.settings.relative_to(path.absolute().parent))
 
 
 def parse_configuration(text: bytes, what: str) -> Element:
-    """The root element, with namespaces removed throughout."""
+    """Return the root element, with namespaces removed throughout."""
     root = parse_xml(text, what)
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2]
@@ -52,7 +51,7 @@ def parse_configuration(text: bytes, what: str) -> Element:
 
 
 def properties_of(element: Element) -> dict[str, str]:
-    """Its ``<property>`` children, whose name and value are attributes or child elements."""
+    """Return an element's ``<property>`` children, whose name and value are attributes or child elements."""
     properties = {}
     for entry in element.findall("property"):
         name, value = (entry.get(part, entry.findtext(part)) for part in ("name", "value"))
@@ -70,12 +69,12 @@ def _require_children(element: Element, *valid: str) -> None:
             raise unknown_name(f"element in <{element.tag}>", child.tag, valid)
 
 
-def _chain(root: Element, settings: Settings) -> Chain:
+def _chain(root: Element) -> Chain:
     _require_children(root, "version", "readers", "writers", "stream", "property")
     if (version := root.findtext("version", "2").strip()) != "2":
         raise FlowError(f"the chain has version {quoted(version)}; this flowinfer reads version 2")
     if not (streams := root.findall("stream")):
-        return Chain(settings=settings.updated(properties_of(root)))
+        return Chain(settings=Settings().updated(properties_of(root), Origin.CHAIN))
     if len(streams) > 1:
         raise FlowError("a chain has one <stream> of <gadget> elements, or none for the standard gadgets")
     _require_children(streams[0], "gadget")
@@ -89,7 +88,7 @@ def _chain(root: Element, settings: Settings) -> Chain:
                 raise FlowError(f"the property '{name}' is set twice")
             shared[name] = properties.pop(name)
         links.append(Link(step, _own_properties(step, properties)))
-    return Chain(tuple(links), settings.updated(shared))
+    return Chain(tuple(links), Settings().updated(shared, Origin.CHAIN))
 
 
 def _find_gadget(name: str) -> type[Step]:
@@ -107,7 +106,7 @@ def _find_gadget(name: str) -> type[Step]:
 
 
 def _own_properties(step: type[Step], properties: dict[str, str]) -> dict[str, Any]:
-    """Convert them to the types of the keyword-only arguments of ``step``."""
+    """Convert properties to the types of the keyword-only arguments of ``step``."""
     for name in properties.keys() & SETTING_NAMES:
         owner = next(other.__name__ for other in STANDARD_STEPS if name in other.settings)
         raise FlowError(f"the property '{name}' belongs to {owner}, not to {step.__name__}")

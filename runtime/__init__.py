@@ -8,11 +8,11 @@ if TYPE_CHECKING:
     from flowinfer.runtime.chain import reconstruct_all as reconstruct_all
     from flowinfer.runtime.data.geometry import Geometry as Geometry
     from flowinfer.runtime.data.result import Result as Result
-    from flowinfer.runtime.data.result import read_result as read_result
     from flowinfer.runtime.errors import FlowError as FlowError
     from flowinfer.runtime.flow.flow_curve import flow_through_mask as flow_through_mask
     from flowinfer.runtime.flow.flow_curve import flow_through_plane as flow_through_plane
     from flowinfer.runtime.readers.arrays import KSpace as KSpace
+    from flowinfer.runtime.writers.flow_h5 import read_result as read_result
     from flowinfer.runtime.writers.outputs import write_outputs as write_outputs
 
 _MODULES = {
@@ -22,7 +22,7 @@ _MODULES = {
     "Result": "data.result",
     "flow_through_mask": "flow.flow_curve",
     "flow_through_plane": "flow.flow_curve",
-    "read_result": "data.result",
+    "read_result": "writers.flow_h5",
     "reconstruct": "chain",
     "reconstruct_all": "chain",
     "write_outputs": "writers.outputs",

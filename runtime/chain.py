@@ -9,14 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from flowinfer.runtime.data.header import Header
+from flowinfer.runtime.data.ownership import released, shared
 from flowinfer.runtime.data.readouts import RawScan, Readouts
 from flowinfer.runtime.data.result import Result
+from flowinfer.runtime.data.series import Scan
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.readers.sources import Source, open_scan
-from flowinfer.runtime.settings import Settings, misspelt_settings, setting_name
-from flowinfer.runtime.settings_file import read_settings_file
+from flowinfer.runtime.settings import Settings
+from flowinfer.runtime.settings.file import read_settings_file
+from flowinfer.runtime.settings.merging import Choices, merge_settings
+from flowinfer.runtime.settings.scanner import misspelt_settings
 from flowinfer.runtime.steps.accumulate import Accumulate
-from flowinfer.runtime.steps.base import Context, Progress, Scan, Step
+from flowinfer.runtime.steps.base import Context, Progress, Step
 from flowinfer.runtime.steps.coils import CalibrateFromReference, CompressCoils, WhitenNoise
 from flowinfer.runtime.steps.images import ResampleImages
 from flowinfer.runtime.steps.phases import CorrectBackground, CorrectMaxwell, SubtractPhases, UnwrapPhase
@@ -47,6 +51,8 @@ STANDARD_STEPS: tuple[type[Step], ...] = (
 
 @dataclass(frozen=True)
 class Link:
+    """A step at its place in a chain, with the values of its own properties."""
+
     step: type[Step]
     properties: Mapping[str, Any] = field(default_factory=dict)
 
@@ -55,6 +61,7 @@ class Link:
 class Chain:
     links: tuple[Link, ...] = tuple(map(Link, STANDARD_STEPS))
     settings: Settings = field(default_factory=Settings)
+    """These are the settings that the chain's own file states."""
 
     def __post_init__(self) -> None:
         flowing: type = Readouts
@@ -69,52 +76,47 @@ class Chain:
                 f"the chain ends with {flowing.__name__}; it must end with a Result, as DecodeVelocity gives"
             )
 
-    def warm(self) -> None:
+    def warm(self, choices: Choices) -> None:
+        settings = merge_settings(choices, self.settings)
         for link in self.links:
-            link.step.warm(self.settings)
+            link.step.warm(settings)
 
-    def with_settings(self, values: Mapping[str, Any]) -> "Chain":
-        return replace(self, settings=self.settings.updated(values))
-
-    def context(self, scan: RawScan, overrides: Mapping[str, Any], progress: Progress | None = None) -> Context:
-        """Settings come from the chain, then the header, then the scan's parameters, then ``overrides``."""
+    def context(self, scan: RawScan, choices: Choices, progress: Progress | None = None) -> Context:
         header = Header(scan.header_xml)
-        overrides = {name: value for name, value in overrides.items() if value is not None}
-        settings = self.settings
-        for parameters in (header.user_parameters, scan.parameters):
-            settings = settings.updated_by_scanner(
-                {name: parameters[name] for name in parameters if setting_name(name) not in overrides}
-            )
-        warnings = misspelt_settings(scan.parameters)
-        return Context(header, settings.updated(overrides), progress, scan.case, warnings=warnings)
+        settings = merge_settings(choices, self.settings, header, scan.parameters)
+        return Context(header, settings, progress, scan.case, warnings=misspelt_settings(scan.parameters))
 
     def scans(self, scan: RawScan, context: Context) -> Iterable[Scan]:
-        """Each series as the solver would get it."""
+        """Yield each series as the solver would get it. Its velocity encoding need not be known."""
+        context.needs_encoding = False
         items: Iterable[Any] = scan.blocks
         for link in takewhile(lambda link: link.step.gives in (Readouts, Scan), self.links):
-            items = _through(link.step(context, **link.properties), items)
+            items = _through(link, context, items)
         return items
 
-    def run(
-        self, scan: RawScan, overrides: Mapping[str, Any] | None = None, progress: Progress | None = None
-    ) -> list[Result]:
-        """One result, unless the scan has repetitions or slices that form no stack."""
-        context, clock = self.context(scan, overrides or {}, progress), _Clock()
+    def run(self, scan: RawScan, choices: Choices | None = None, progress: Progress | None = None) -> list[Result]:
+        """Return one result, unless the scan has repetitions or slices that form no stack."""
+        context, clock = self.context(scan, choices or Choices(), progress), _Clock()
         items = clock.timed(scan.blocks, "read")
         for link in self.links:
-            items = clock.timed(_through(link.step(context, **link.properties), items), link.step.activity)
+            items = clock.timed(_through(link, context, items), link.step.activity)
         if not (results := list(items)):
             raise FlowError("the chain gave no result; check its gadgets")
-        for lines in (context.notes, context.warnings):  # Each series may have said the same.
-            lines[:] = dict.fromkeys(lines)
         timings_s = {link.step.activity: clock.seconds[link.step.activity] for link in self.links}
-        return [replace(result, timings_s=timings_s) for result in results]
+        return [replace(released(result).remarked(context.remarks), timings_s=timings_s) for result in results]
 
 
-def _through(step: Step, items: Iterable[Any]) -> Iterator[Any]:
-    for item in items:
-        yield from step.process(item)
-    yield from step.finish()
+def _through(link: Link, context: Context, items: Iterable[Any]) -> Iterator[Any]:
+    """Set the step up now, and run it as its output is taken."""
+    step = link.step(context, **link.properties)
+
+    def outputs() -> Iterator[Any]:
+        for item in items:
+            yield from step.process(item)
+        yield from step.finish()
+
+    # The standard steps keep nothing that they hand on. Any other step may, so nobody may change its arrays.
+    return outputs() if link.step in STANDARD_STEPS else map(shared, outputs())
 
 
 class _Clock:
@@ -158,7 +160,7 @@ def reconstruct_all(
         The path of an ISMRMRD file (HDF5 or stream) or of a challenge case, a binary stream, a ``KSpace``, or a
         complex array ``(V, T, C, Z, Y, X)``.
     settings
-        A settings file.
+        A settings file. What the chain, the scan's parameters or the options state wins over it.
     options
         Those of ``flow-infer``, such as ``venc=150, directions="read,phase,slice"``.
 
@@ -167,9 +169,9 @@ def reconstruct_all(
     FlowError
         If the input cannot be used, or the reconstruction does not explain it.
     """
-    chain = (chain or Chain()).with_settings(read_settings_file(settings)[0] if settings else {})
+    choices = _choices(settings, options)
     with open_scan(source, measurement) as scan:
-        return chain.run(scan, options, progress)
+        return (chain or Chain()).run(scan, choices, progress)
 
 
 def reconstruct(source: Source, **keywords: Any) -> Result:
@@ -180,11 +182,19 @@ def reconstruct(source: Source, **keywords: Any) -> Result:
     return first
 
 
-def read_scans(source: Source, **options: Any) -> Iterator[Scan]:
-    """A scan's series, read but not solved, for training and scoring. The velocity encoding need not be stated."""
-    with open_scan(source) as raw:
-        chain = Chain()
-        context = chain.context(raw, options)
-        if not (context.settings.directions or "VelocityDirections" in context.header.user_parameters):
-            context.settings = context.settings.updated({"directions": "none"})
-        yield from chain.scans(raw, context)
+def read_scans(
+    source: Source, *, settings: str | Path | None = None, measurement: int | None = None, **options: Any
+) -> Iterator[Scan]:
+    """Yield a scan's series, read but not solved, for training and scoring. The arguments are as for ``reconstruct``.
+
+    The velocity encoding need not be stated: ``acquired.encoding`` holds as much of it as is settled.
+    """
+    chain, choices = Chain(), _choices(settings, options)
+    with open_scan(source, measurement) as raw:
+        context = chain.context(raw, choices)
+        for scan in chain.scans(raw, context):
+            yield scan.remarked(context.remarks)
+
+
+def _choices(settings_file: str | Path | None, options: Mapping[str, Any]) -> Choices:
+    return Choices(read_settings_file(settings_file).settings, options=Settings().updated(options))

@@ -10,7 +10,7 @@ import click
 
 from flowinfer.gadgets.server.limits import DEFAULT_HOST, DEFAULT_PORT
 from flowinfer.runtime.cli.command_line import Command, setting_options
-from flowinfer.runtime.settings import FILE_SETTINGS
+from flowinfer.runtime.settings import FILE_SETTINGS, setting_name
 from flowinfer.runtime.system.atomic import atomic_path, check_writable
 
 
@@ -39,8 +39,11 @@ def main(source: str, output: Path, host: str, port: int, chain_name: str, overw
         atomic_path(output) as partial,
         partial.open("wb") as file,
     ):
-        # A chain that the recording names would override the one chosen here.
-        recorded = {name: value for name, value in scan.parameters.items() if name not in ("config", "customconfig")}
+        # What is chosen here replaces what the recording states, the chain included.
+        replaced = ("config", "customconfig", *chosen)
+        recorded = {
+            name: value for name, value in scan.parameters.items() if setting_name(name.lower()) not in replaced
+        }
         messages = messages_from_scan(replace(scan, parameters=recorded | chosen))
         for reply in exchange(host, port, chain([Message.of_text(Kind.CONFIG_FILE, chain_name)], messages)):
             if reply.kind is Kind.TEXT:

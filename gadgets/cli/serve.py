@@ -57,8 +57,9 @@ def main(
     if check:
         from flowinfer.gadgets.client import ask_health
 
-        click.echo(health := ask_health(host, port))
-        sys.exit(int(not health.startswith("ok")))
+        health = ask_health(host, port)
+        click.echo(health)
+        sys.exit(0 if health.startswith("ok") else 1)
 
     from flowinfer.gadgets.server.listener import Server
     from flowinfer.gadgets.server.service import Service
@@ -67,8 +68,7 @@ def main(
     log = logging.getLogger("flowinfer")
     log.setLevel(logging.INFO)
     service = Service(state_dir, chain_files, Limits(**limits), settings_file)
-    for chain in service.chains.values():
-        chain.warm()
+    service.warm()
     # An empty host, as an unset variable gives, would mean every interface.
     with Server(service, host.strip() or DEFAULT_HOST, port) as server:
 

@@ -13,10 +13,12 @@ from flowinfer.runtime.data.readouts import NOT_IMAGE_DATA, flag_mask
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.readers.mrd_messages import TEXT_PREFIX, Kind, Message, StreamError
 from flowinfer.runtime.readers.mrd_stream import parameters_in
-from flowinfer.runtime.settings import Settings
+from flowinfer.runtime.settings.merging import Choices, merge_settings
 
 NOISE = int(flag_mask(ismrmrd.ACQ_IS_NOISE_MEASUREMENT))
 NOT_IMAGE = int(flag_mask(*NOT_IMAGE_DATA))
+FLAGS_BYTES = slice(2, 10)
+"""An acquisition header starts with its version in two bytes, and then its flags in eight."""
 
 
 class Inbox:
@@ -32,7 +34,7 @@ class Inbox:
         self.noise: list[Message] = []
         self.received_bytes = 0
         self.messages = self._receive(source)
-        """Those that make up the scan, with the stored noise that it names."""
+        """These make up the scan, with the stored noise that it names."""
         self._service, self._name, self._reply = service, name, reply
         self._noise_bytes = 0
         self._is_draining = False
@@ -68,14 +70,14 @@ class Inbox:
                 if before_readouts:
                     stored, before_readouts = self._named_noise(), False
             for each in (*stored, message):
-                if _is_worth_recording(each):
+                if _is_worth_recording(each, before_readouts):
                     self.recording.append(each)
                 yield each
             if not self._is_draining:
                 self._service.memory.hold(self._name, self.received_bytes)
 
     def _classify(self, readout: Message) -> None:
-        flags = int.from_bytes(readout.body[2:10], "little")
+        flags = int.from_bytes(readout.body[FLAGS_BYTES], "little")
         self.image_readouts += not flags & NOT_IMAGE
         if flags & NOISE and self._noise_bytes + len(readout.body) <= MAX_MEASUREMENT_BYTES:
             self._noise_bytes += len(readout.body)
@@ -87,11 +89,12 @@ class Inbox:
         return self._service.noise.load(measurement_id)
 
 
-def _is_worth_recording(message: Message) -> bool:
-    """Parameters that the server refuses would make ``flow-infer`` refuse the kept file too."""
-    if message.kind is Kind.TEXT:
-        try:
-            Settings().updated_by_scanner(parameters_in(message.text))
-        except FlowError:
-            return False
-    return True
+def _is_worth_recording(message: Message, before_readouts: bool) -> bool:
+    """Parameters that the server refuses, or that come too late, would make ``flow-infer`` refuse the kept file too."""
+    if message.kind is not Kind.TEXT:
+        return True
+    try:
+        merge_settings(Choices(), message=parameters_in(message.text))
+    except FlowError:
+        return False
+    return before_readouts

@@ -22,7 +22,7 @@ class Limits:
 
     @property
     def brief_s(self) -> float:
-        """For what needs no operator: the header after connecting, and hanging up after CLOSE."""
+        """The wait for what needs no operator: the header after connecting, and hanging up after CLOSE."""
         return min(self.idle_s, 60.0)
 
 

@@ -14,7 +14,7 @@ MAX_MEASUREMENT_BYTES = 16 * 2**20
 
 
 class NoiseStore:
-    """On disk, so they outlive a restart and reach a stage that Gadgetron starts anew for each scan."""
+    """Keeps them on disk, so that they outlive a restart and reach a stage that Gadgetron starts for each scan."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = private_folder(folder)
@@ -34,7 +34,7 @@ class NoiseStore:
                 path.unlink(missing_ok=True)
 
     def load(self, measurement_id: str) -> list[Message]:
-        """The noise readouts of a measurement; none if it is unknown or its file is damaged."""
+        """Return the noise readouts of a measurement, or none if it is unknown or its file is damaged."""
         try:
             with self._path(measurement_id).open("rb") as file:
                 return list(read_messages(file))

@@ -1,7 +1,7 @@
 """What a peer asks for. It can pick among installed chains and models, and set values; nothing more."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from flowinfer.gadgets.chain_file import DEFAULT_CHAIN, parse_configuration, properties_of
@@ -43,14 +43,15 @@ class Request:
             raise unknown_name("property", name, [*SETTING_NAMES, "chain", "role"])
 
     def choose(self, chains: Mapping[str, Chain], *parameter_sets: Mapping[str, Any]) -> Chain:
-        """The chain to run. A name in the scan's parameters replaces the configuration's."""
+        """Return the chain to run. A name in the scan's parameters replaces the configuration's."""
         name = self.chain_name
         for parameters in parameter_sets:
-            name = str(parameters.get("customconfig") or parameters.get("config") or name)
+            lowered = {key.lower(): value for key, value in parameters.items()}
+            name = str(lowered.get("customconfig") or lowered.get("config") or name)
         name = name.strip().removesuffix(".xml")
         if name not in chains and name in STOCK_CLIENT_DEFAULTS:
             name = DEFAULT_CHAIN
         if name not in chains:
             raise unknown_name("chain", name, chains)
         self.chain_name = name
-        return replace(chains[name], settings=chains[name].settings.updated_by_scanner(self.properties))
+        return chains[name]

@@ -14,10 +14,11 @@ from flowinfer.gadgets.server.inbox import Inbox
 from flowinfer.gadgets.server.request import Request
 from flowinfer.gadgets.server.service import Service
 from flowinfer.runtime.data.header import Header
-from flowinfer.runtime.data.result import Result
+from flowinfer.runtime.data.result import Result, remarks_on_scan
 from flowinfer.runtime.errors import FlowError, first_line, redacted
 from flowinfer.runtime.readers.mrd_messages import CLOSE, Kind, Message, StreamError, read_messages
 from flowinfer.runtime.readers.mrd_stream import scan_from_messages
+from flowinfer.runtime.settings.merging import Choices
 from flowinfer.runtime.writers.mrd import image_messages
 
 log = logging.getLogger("flowinfer")
@@ -26,7 +27,7 @@ log = logging.getLogger("flowinfer")
 def hang_up(connection: socket.socket, timeout_s: float) -> bool:
     """Wait for the peer to close, as closing with unread input would reset the connection and lose what was sent.
 
-    True if the peer closed in good order, which it does only once it has read everything.
+    Return True if the peer closed in good order, which it does only once it has read everything.
     """
     deadline = time.monotonic() + timeout_s
     with contextlib.suppress(OSError):
@@ -66,7 +67,7 @@ class Session:
             self._service.memory.release(self.name)
 
     def _serve(self) -> str | None:
-        """The outcome, for the log."""
+        """Serve the scan, and return its outcome for the log."""
         inbox = self._inbox
         try:
             results = self._reconstruct()
@@ -75,11 +76,11 @@ class Session:
         except Exception as error:
             reason, is_readable = _reason(error), not isinstance(error, StreamError)
         else:
-            about = results[-1].attributes
+            solution, warnings = results[-1].solution, remarks_on_scan(results).warnings
             outcome = (
                 f"done, chain {self._request.chain_name}, {len(results)} x {results[-1].images.shape}, "
-                f"R {about['rate']:.1f}, {about['model']} on {about['engine']}, residual {about['data_residual']:.3f}, "
-                f"{len(about['warnings'])} warning(s), "
+                f"R {solution.rate:.1f}, {solution.model} on {solution.engine}, "
+                f"residual {solution.data_residual:.3f}, {len(warnings)} warning(s), "
                 f"last image {time.perf_counter() - self._received:.2f} s after the last readout"
             )
             del results
@@ -95,14 +96,16 @@ class Session:
         scan = scan_from_messages(self._inbox.messages)
         self._request.read(self._inbox.configuration)
         header = self._inbox.header or Header(scan.header_xml)
-        return self._request.choose(self._service.chains, header.user_parameters, scan.parameters).run(scan)
+        chosen = self._request.choose(self._service.chains, header.user_parameters, scan.parameters)
+        return chosen.run(scan, Choices(self._service.saved_settings, peer=self._request.properties))
 
     def _deliver(self, results: list[Result]) -> None:
         # Text is fatal to a Gadgetron, which any sender of configuration text may be. Image comments say the same.
         configuration = self._inbox.configuration
         if configuration is None or configuration.kind is Kind.CONFIG_FILE:
-            for level, kind in (("INFO", "notes"), ("WARNING", "warnings")):
-                for line in results[-1].attributes[kind]:
+            remarks = remarks_on_scan(results)
+            for level, lines in (("INFO", remarks.notes), ("WARNING", remarks.warnings)):
+                for line in lines:
                     self._send(Message.of_text(Kind.TEXT, f"{level} {line}"))
         for number, result in enumerate(results):
             for message in image_messages(result, number):
@@ -138,7 +141,7 @@ class Session:
         return f"failed: {reason}" if inbox.received_bytes else None
 
     def _store_noise(self) -> bool:
-        """Whether there was a noise measurement. One without an ID cannot be named by any scan, so it is dropped."""
+        """Store the noise, and return whether there was any. Noise without an ID is dropped, as no scan can name it."""
         inbox = self._inbox
         if inbox.noise and inbox.header and inbox.header.measurement_id:
             try:
@@ -174,7 +177,7 @@ class Session:
             raise StreamError(f"the peer does not take the reply: {error.strerror or 'timed out'}") from None
 
     def _close(self) -> bool:
-        """Whether the peer has read everything, as far as can be told."""
+        """Send CLOSE, and return whether the peer has read everything, as far as can be told."""
         if self._is_launched:
             return True
         try:

@@ -28,7 +28,7 @@ class Spool:
         self._used_bytes = 0
 
     def survey(self) -> tuple[int, float]:
-        """Count again, as people delete files here: the number of files, and the share of the cap that they fill."""
+        """Return the number of files and the share of the cap that they fill, counted anew as people delete them."""
         sizes = []
         with self._lock:
             for path in self.folder.glob("*"):
@@ -39,7 +39,8 @@ class Spool:
 
     def write(self, descriptor: int, data: bytes, offset: int) -> bool:
         """Write ``data`` and a CLOSE at ``offset``; False if the cap or the disk has no room."""
-        growth = len(data) + (0 if offset else len(END))
+        # Each write covers the CLOSE of the one before.
+        growth = len(data) if offset else len(data) + len(END)
         with self._lock:
             if self._used_bytes + growth > self._cap_bytes:
                 return False
@@ -59,7 +60,7 @@ class Recording:
         self._is_whole = True
 
     def append(self, message: Message) -> None:
-        """Never fails: a scan that cannot be recorded can still be reconstructed."""
+        """Record a message. This never fails, as a scan that cannot be recorded can still be reconstructed."""
         if not self._is_whole:
             return
         data = bytes(message)
@@ -72,7 +73,8 @@ class Recording:
             self._is_whole = self._spool.write(self._descriptor, data, self._size)
         except OSError:
             self._is_whole = False
-        self._size += len(data) * self._is_whole
+        if self._is_whole:
+            self._size += len(data)
 
     def keep(self) -> str:
         """Make the file durable, and say what has been kept."""

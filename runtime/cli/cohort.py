@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from flowinfer.runtime.cli.job import Job
+from flowinfer.runtime.data.result import remarks_on_scan
 from flowinfer.runtime.errors import FlowError, explained, first_line
 from flowinfer.runtime.readers.inputs import case_label
+from flowinfer.runtime.settings.merging import merge_settings
 from flowinfer.runtime.system.atomic import atomic_path
 
 SUMMARY_NAME = "summary.csv"
@@ -23,7 +25,7 @@ RECORD_VERSION = 1
 class Outcome:
     scan: str
     status: str
-    """``done``, ``done before`` or ``failed``."""
+    """This is ``done``, ``done before`` or ``failed``."""
     seconds: float = 0.0
     model: str = ""
     rate: float | None = None
@@ -33,7 +35,7 @@ class Outcome:
 
 
 def result_folders(scans: Sequence[Path], output: Path, *, by_case: bool) -> list[Path]:
-    """A folder for each scan: its stem, below as many of its folders as tell it from the others.
+    """Return a folder for each scan: its stem, below as many of its folders as tell it from the others.
 
     A challenge case keeps its tree from the task on. With ``by_case`` its files of several rates share one folder.
     """
@@ -41,19 +43,19 @@ def result_folders(scans: Sequence[Path], output: Path, *, by_case: bool) -> lis
     case_folders = [path.parent for path in paths if case_label(path)]
 
     def name(path: Path, depth: int) -> Path:
-        if not (label := case_label(path)):
-            return Path(*path.parent.parts[1:][::-1][:depth][::-1], path.stem)
-        parts = path.parent.parts[1:]
-        task = next((back for back, part in enumerate(parts[::-1]) if part.startswith("Task")), 0)
-        return Path(
-            *parts[-1 - max(task, depth) :], label if case_folders.count(path.parent) > 1 and not by_case else ""
-        )
+        parts, label = path.parent.parts[1:], case_label(path)
+        if not label:
+            return Path(*parts[max(0, len(parts) - depth) :], path.stem)
+        levels_below_task = next((back for back, part in enumerate(reversed(parts)) if part.startswith("Task")), 0)
+        folder = Path(*parts[-1 - max(levels_below_task, depth) :])
+        has_several_rates = case_folders.count(path.parent) > 1
+        return folder / label if has_several_rates and not by_case else folder
 
     for depth in range(max(len(path.parts) for path in paths)):
         names = [name(path, depth) for path in paths]
-        if len({(str(each).casefold(), case_label(path)) for each, path in zip(names, paths, strict=True)}) == len(
-            names
-        ):
+        # Some file systems do not tell letter case apart.
+        distinct = {(str(each).casefold(), case_label(path)) for each, path in zip(names, paths, strict=True)}
+        if len(distinct) == len(names):
             return [output / each for each in names]
     raise FlowError(
         "two inputs differ only in their ending or letter case, so they would share a folder; run them apart"
@@ -61,12 +63,10 @@ def result_folders(scans: Sequence[Path], output: Path, *, by_case: bool) -> lis
 
 
 def run_or_resume(job: Job) -> Outcome:
-    """A record beside the results says what they were made from, and whether they are whole. It holds no name."""
+    """Run a job unless it is done. A record beside the results, with no name in it, says what they were made from."""
     assert job.source
-    name, path = (
-        str(job.source),
-        job.folder / f".flowinfer{case_label(job.source) and '-' + case_label(job.source)}.json",
-    )
+    name, label = str(job.source), case_label(job.source)
+    path = job.folder / (f".flowinfer-{label}.json" if label else ".flowinfer.json")
     try:
         record = {"format_version": RECORD_VERSION, "fingerprint": _fingerprint(job)}
         earlier = _read_record(path)
@@ -84,18 +84,18 @@ def run_or_resume(job: Job) -> Outcome:
             """From here on the folder's results are this job's, so after a crash it may replace them."""
             if not job.overwrite and not is_ours:
                 job.check_free()
-            for leftover in job.folder.glob(".partial-*/") if is_ours else ():
-                shutil.rmtree(leftover, ignore_errors=True)
+            if is_ours:
+                for leftover in job.folder.glob(".partial-*/"):
+                    shutil.rmtree(leftover, ignore_errors=True)
             _write_record(path, record)
 
         results, files = job.run(before_writing=claim, replaces=is_ours)
-        about = [result.attributes for result in results]
         figures: dict[str, Any] = {
             "seconds": round(time.perf_counter() - started, 1),
-            "model": about[0]["model"],
-            "rate": round(max(each["rate"] for each in about), 2),
-            "data_residual": round(max(each["data_residual"] for each in about), 4),
-            "messages": about[-1]["warnings"],
+            "model": results[0].solution.model,
+            "rate": round(max(each.solution.rate for each in results), 2),
+            "data_residual": round(max(each.solution.data_residual for each in results), 4),
+            "messages": list(remarks_on_scan(results).warnings),
         }
         _write_record(
             path, record | {"files": [str(file.relative_to(job.folder)) for file in files], "figures": figures}
@@ -108,13 +108,14 @@ def run_or_resume(job: Job) -> Outcome:
 
 
 def _fingerprint(job: Job) -> str:
-    """Of the settings, and the size and time of every file that the job reads."""
+    """Return a hash of the settings, and of the size and time of every file that the job reads."""
     assert job.source
-    files = [job.source, *(Path(value) for value in job.all_settings.values() if isinstance(value, str | Path))]
+    settings = merge_settings(job.absolute().choices).stated()
+    files = [job.source, *(Path(value) for value in settings.values() if isinstance(value, str | Path))]
     if case_label(job.source):
         files += [job.source.with_name(name) for name in ("params.csv", "coilmap.mat", "segmask.mat")]
     states = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
-    described = (states, sorted(job.all_settings.items()), sorted(job.formats), job.measurement)
+    described = (states, sorted(settings.items()), sorted(job.formats), job.measurement)
     return hashlib.sha256(repr(described).encode()).hexdigest()
 
 
@@ -131,7 +132,7 @@ def _write_record(path: Path, record: Mapping[str, Any]) -> None:
 
 
 def run_on_dask(jobs: Sequence[Job], scheduler: str) -> Iterator[Outcome]:
-    """Outcomes as they come. The scheduler gives the scan of a lost worker to another."""
+    """Yield outcomes as they come. The scheduler gives the scan of a lost worker to another."""
     from distributed import Client, as_completed
 
     with explained(f"cannot use the Dask scheduler {scheduler}", OSError, ValueError):
@@ -147,7 +148,7 @@ def run_on_dask(jobs: Sequence[Job], scheduler: str) -> Iterator[Outcome]:
 
 
 def as_spreadsheet_text(text: str) -> str:
-    """A spreadsheet would run text that starts like a formula."""
+    """Quote text that starts like a formula, which a spreadsheet would run."""
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 

@@ -5,17 +5,19 @@ import sys
 import threading
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
 
 import click
 
 from flowinfer.runtime.errors import FlowError, first_line
-from flowinfer.runtime.settings import Settings
+from flowinfer.runtime.settings import FIELDS, SOLVING_SETTINGS
 
-EXTRAS = dict.fromkeys(("torch", "onnx", "onnx_ir", "onnxscript", "skimage", "tensorboard"), "train") | {
-    "distributed": "dask"
+EXTRAS = {
+    "distributed": "dask",
+    **dict.fromkeys(("torch", "onnx", "onnx_ir", "onnxscript", "skimage", "tensorboard"), "train"),
 }
+"""Each optional module has the extra that installs it."""
 POSITIVE = click.FloatRange(0, 1e9, min_open=True)
 
 
@@ -40,6 +42,7 @@ class Command(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         if threading.current_thread() is threading.main_thread():
+            # Shells report a process that a signal ended as 128 plus its number.
             earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
             ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, earlier))
         with one_line_errors():
@@ -50,10 +53,22 @@ def setting_options(*, without: Container[str] = ()) -> Callable[[Callable[..., 
     """Give a command one option for each field of ``Settings``."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        for entry in reversed(fields(Settings)):
-            if entry.name not in without:
-                flag = f"--{entry.name.replace('_', '-')}"
-                command = click.option(flag, metavar=entry.metadata["metavar"], help=entry.metadata["help"])(command)
+        for name, entry in reversed(FIELDS.items()):
+            if name in without:
+                continue
+            text = entry.metadata["help"]
+            if get_origin(entry.type) is Literal and entry.metadata["metavar"] == "NAME":
+                text = f"{text}: {', '.join(get_args(entry.type))}. Default: {entry.default}."
+            flag = f"--{name.replace('_', '-')}"
+            command = click.option(flag, metavar=entry.metadata["metavar"], help=text)(command)
         return command
 
     return decorate
+
+
+def reading_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options that say how a scan is read. Their values are the keywords of ``read_scans``."""
+    command = setting_options(without=SOLVING_SETTINGS)(command)
+    return click.option("--settings", metavar="FILE.toml", type=Path, help="Saved values of the options below.")(
+        command
+    )

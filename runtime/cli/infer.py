@@ -14,11 +14,12 @@ from flowinfer.runtime.cli.job import Job
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.readers.inputs import case_label, find_scans
 from flowinfer.runtime.settings import Settings
-from flowinfer.runtime.settings_file import read_settings_file
 from flowinfer.runtime.system.atomic import atomic_path, check_writable
 from flowinfer.runtime.writers.outputs import DEFAULT_FORMATS, FORMATS, format_names
 
 STANDARD_INPUT = Path("-")
+PIXELS_PER_POINT = 6
+"""In the picture of the sampling, each point of k-space is this many pixels wide."""
 
 
 @click.command(cls=Command)
@@ -49,10 +50,10 @@ def main(
     CMRx4DFlow challenge, or a folder that holds any of them. A run of several scans carries on where it stopped."""
     if output is None and not inspect:
         raise click.UsageError("add -o DIR, or --inspect")
-    saved, saved_formats = read_settings_file(settings_file) if settings_file else ({}, None)
-    options = {name: value for name, value in options.items() if value is not None}
-    Settings().updated(options)
-    names = format_names(formats if formats is not None else saved_formats or DEFAULT_FORMATS)
+    from flowinfer.runtime.settings.file import read_settings_file
+
+    saved, chosen = read_settings_file(settings_file), Settings().updated(options)
+    names = format_names(formats if formats is not None else saved.formats or DEFAULT_FORMATS)
     scans = list(dict.fromkeys(scan for path in inputs for scan in find_scans(path)))
     if "submission" in names and not all(map(case_label, scans)):
         raise FlowError("--format submission is for challenge cases only")
@@ -65,13 +66,14 @@ def main(
 
         folders = result_folders(scans, folders[0], by_case=names == ["submission"])
     jobs = [
-        Job(None if scan == STANDARD_INPUT else scan, folder, names, saved, options, measurement, overwrite)
+        Job(None if scan == STANDARD_INPUT else scan, folder, names, saved.settings, chosen, measurement, overwrite)
         for scan, folder in zip(scans, folders, strict=True)
     ]
     if inspect:
-        sys.exit(int(sum(_inspect(job, draw=output is not None) for job in jobs) < len(jobs)))
+        were_sorted = [_inspect(job, draw=output is not None) for job in jobs]
+        sys.exit(0 if all(were_sorted) else 1)
     if is_cohort:
-        sys.exit(int(not _run_cohort(jobs, output or Path(), scheduler)))
+        sys.exit(0 if _run_cohort(jobs, output or Path(), scheduler) else 1)
     with _naming(jobs[0]):
         _run_one(jobs[0])
 
@@ -91,15 +93,18 @@ def _run_one(job: Job) -> None:
     with _progress_bar() as report:
         solved: list[float] = []
         results, paths = job.run(report, lambda: solved.append(time.perf_counter()))
-    for kind, key in (("Note", "notes"), ("Warning", "warnings")):
-        for line in results[-1].attributes[key]:
+    from flowinfer.runtime.data.result import remarks_on_scan
+
+    remarks = remarks_on_scan(results)
+    for kind, lines in (("Note", remarks.notes), ("Warning", remarks.warnings)):
+        for line in lines:
             click.echo(f"{kind}: {line}", err=True)
     for result in results:
-        about = result.attributes
+        label = f"{result.series_name}: " if len(results) > 1 else ""
+        solution = result.solution
         click.echo(
-            f"{result.series_name + ': ' if len(results) > 1 else ''}(V, T, Z, Y, X) = {result.images.shape}, "
-            f"R = {about['rate']:.1f}, {about['model']} on {about['engine']}, "
-            f"data residual {about['data_residual']:.3f}"
+            f"{label}(V, T, Z, Y, X) = {result.images.shape}, R = {solution.rate:.1f}, "
+            f"{solution.model} on {solution.engine}, data residual {solution.data_residual:.3f}"
         )
     names = dict.fromkeys(path.name for path in paths)
     click.echo(f"Wrote {', '.join(names)} into {click.format_filename(job.folder)}")
@@ -124,7 +129,7 @@ def _progress_bar() -> Iterator[Any]:
 
 
 def _run_cohort(jobs: Sequence[Job], output: Path, scheduler: str | None) -> bool:
-    """Whether every scan has its results."""
+    """Run the jobs, and return whether every scan has its results."""
     from flowinfer.runtime.cli import cohort
 
     check_writable([output / cohort.SUMMARY_NAME], overwrite=True)
@@ -151,19 +156,23 @@ def _run_cohort(jobs: Sequence[Job], output: Path, scheduler: str | None) -> boo
 
 
 def _inspect(job: Job, *, draw: bool) -> bool:
-    """Whether its readouts could be sorted."""
+    """Describe a scan, and return whether its readouts could be sorted."""
     try:
         with _naming(job):
-            check_writable([job.folder / "sampling.png"] * draw, overwrite=job.overwrite)
+            if draw:
+                check_writable([job.folder / "sampling.png"], overwrite=job.overwrite)
             summary = job.inspect()
             click.echo("\n".join([click.format_filename(job.source or "-"), *summary.lines]))
             click.echo("\n".join(f"Still needed: {line}" for line in summary.missing) or "Nothing more needs stating.")
             if summary.sampling and draw:
+                from PIL import ImageOps
+                from PIL.Image import Resampling
+
                 from flowinfer.runtime.writers.sampling_picture import sampling_picture
 
                 image, caption = sampling_picture(summary.sampling)
                 with atomic_path(job.folder / "sampling.png") as partial:
-                    image.resize((6 * image.width, 6 * image.height), 0).save(partial)
+                    ImageOps.scale(image, PIXELS_PER_POINT, Resampling.NEAREST).save(partial)
                 click.echo(f"{click.format_filename(job.folder / 'sampling.png')}: {caption}")
             elif summary.sampling:
                 click.echo("Add -o DIR for a picture of the sampling.")

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from flowinfer.runtime.settings import Settings
 from flowinfer.runtime.system.atomic import check_writable
@@ -13,6 +13,7 @@ from flowinfer.runtime.writers.outputs import output_paths, write_outputs
 if TYPE_CHECKING:
     from flowinfer.runtime.cli.scan_summary import Summary
     from flowinfer.runtime.data.result import Result
+    from flowinfer.runtime.settings.merging import Choices
     from flowinfer.runtime.steps.base import Progress
 
 SERIES_FOLDERS = ("slice-*", "set-*", "contrast-*", "repetition-*")
@@ -21,29 +22,25 @@ SERIES_FOLDERS = ("slice-*", "set-*", "contrast-*", "repetition-*")
 @dataclass(frozen=True)
 class Job:
     source: Path | None
-    """None is standard input."""
+    """None stands for standard input."""
     folder: Path
     formats: list[str]
-    saved: dict[str, Any]
-    """From a settings file; the scan's own parameters override them."""
-    options: dict[str, Any]
-    """These override everything."""
+    saved: Settings
+    """These come from a settings file."""
+    options: Settings
     measurement: int | None = None
     overwrite: bool = False
 
     @property
-    def all_settings(self) -> dict[str, Any]:
-        located = self.absolute()
-        return located.saved | located.options
+    def choices(self) -> "Choices":
+        from flowinfer.runtime.settings.merging import Choices
+
+        return Choices(self.saved, options=self.options)
 
     def absolute(self) -> "Job":
-        """For a process with another working directory."""
-        saved, options = (
-            {name: getattr(Settings().updated(values).relative_to(Path.cwd()), name) for name in values}
-            for values in (self.saved, self.options)
-        )
-        source = self.source and self.source.absolute()
-        return replace(self, source=source, folder=self.folder.absolute(), saved=saved, options=options)
+        """Return the same job for a process with another working directory."""
+        source = self.source.absolute() if self.source else None
+        return replace(self, source=source, folder=self.folder.absolute(), options=self.options.relative_to(Path.cwd()))
 
     def check_free(self) -> None:
         folders = [self.folder, *(folder for pattern in SERIES_FOLDERS for folder in self.folder.glob(pattern))]
@@ -60,23 +57,17 @@ class Job:
     ) -> tuple[list["Result"], list[Path]]:
         if not replaces:
             self.check_free()
-        from flowinfer.runtime.chain import Chain, reconstruct_all
+        from flowinfer.runtime.chain import Chain
+        from flowinfer.runtime.readers.sources import open_scan
 
-        chain = Chain(settings=Settings().updated(self.saved))
-        results = reconstruct_all(
-            self.source or sys.stdin.buffer,
-            chain=chain,
-            measurement=self.measurement,
-            progress=progress,
-            **self.options,
-        )
+        with open_scan(self.source or sys.stdin.buffer, self.measurement) as scan:
+            results = Chain().run(scan, self.choices, progress)
         before_writing()
         return results, write_outputs(results, self.folder, self.formats, overwrite=self.overwrite or replaces)
 
     def inspect(self) -> "Summary":
-        from flowinfer.runtime.chain import Chain
         from flowinfer.runtime.cli.scan_summary import summarise
         from flowinfer.runtime.readers.sources import open_scan
 
         with open_scan(self.source or sys.stdin.buffer, self.measurement) as scan:
-            return summarise(scan, Chain(settings=Settings().updated(self.saved)), self.options)
+            return summarise(scan, self.choices)

@@ -10,11 +10,15 @@ from defusedxml import DefusedXmlException, ElementTree
 from flowinfer.runtime.data.limits import MAX_MATRIX
 from flowinfer.runtime.errors import FlowError, explained, quoted
 
+LARGEST_NUMBER = 1e12
+"""No field of a real header comes near this, and products of such numbers still fit a float."""
+SMALLEST_FOV_MM = 1e-3
+
 
 @dataclass(frozen=True)
 class Space:
     matrix: tuple[int, ...]
-    """x, y, z."""
+    """The number of points along x, y and z."""
     fov_mm: tuple[float, ...]
 
     @property
@@ -23,7 +27,7 @@ class Space:
 
 
 def parse_xml(text: bytes, what: str) -> Element:
-    """Entities and DTDs are refused."""
+    """Parse untrusted XML, refusing entities and DTDs."""
     try:
         with explained(f"{what} is not valid XML", ParseError, LookupError):
             return ElementTree.fromstring(text.lstrip(), forbid_dtd=True)
@@ -34,7 +38,7 @@ def parse_xml(text: bytes, what: str) -> Element:
 
 
 def _anywhere(path: str) -> str:
-    """``path`` in any namespace."""
+    """Return a form of ``path`` that matches in any namespace."""
     return "/".join("{*}" + name for name in path.split("/"))
 
 
@@ -49,7 +53,7 @@ def _number(text: str, what: str) -> float | None:
         value = float(text)
     except ValueError:
         value = math.nan
-    if not abs(value) < 1e12:
+    if not abs(value) < LARGEST_NUMBER:
         raise FlowError(f"the header's {what} is {quoted(text)}, which is not a usable number")
     return value
 
@@ -66,18 +70,18 @@ class Header:
             raise FlowError("the header's root element is not ismrmrdHeader, so this is not an ISMRMRD scan")
 
     def text(self, path: str) -> str:
-        """The text of the first element at ``path``, such as ``encoding/trajectory``; empty if there is none."""
+        """Return the text of the first element at ``path``, such as ``encoding/trajectory``, or an empty one."""
         return _text(self._root, path)
 
     def texts(self, path: str) -> list[str]:
-        """Of every element at ``path``."""
+        """Return the text of every element at ``path``."""
         return [(element.text or "").strip() for element in self._root.findall(_anywhere(path))]
 
     def number(self, path: str) -> float | None:
         return _number(self.text(path), path)
 
     def spaces(self) -> tuple[Space, Space]:
-        """encodedSpace and reconSpace."""
+        """Return the encodedSpace and the reconSpace."""
         encoded, recon = self._space("encodedSpace"), self._space("reconSpace")
         padded = tuple(round(fov / voxel) for fov, voxel in zip(encoded.fov_mm, recon.voxel_mm, strict=True))
         for matrix in (encoded.matrix, recon.matrix, padded):
@@ -92,12 +96,12 @@ class Header:
             [self.number(f"encoding/{name}/{part}/{axis}") or 0 for axis in "xyz"]
             for part in ("matrixSize", "fieldOfView_mm")
         )
-        if min(matrix) < 1 or min(fov_mm) < 1e-3:
+        if min(matrix) < 1 or min(fov_mm) < SMALLEST_FOV_MM:
             raise FlowError(f"the header's {name} needs a positive matrixSize and fieldOfView_mm on each axis")
         return Space(tuple(map(int, matrix)), tuple(fov_mm))
 
     def limit(self, counter: str, part: str) -> int | None:
-        """The ``minimum``, ``maximum`` or ``center`` of a counter."""
+        """Return the ``minimum``, ``maximum`` or ``center`` of a counter."""
         value = self.number(f"encoding/encodingLimits/{counter}/{part}")
         return None if value is None else int(value)
 
@@ -107,8 +111,13 @@ class Header:
         return {_text(entry, "name"): _text(entry, "value") for entry in entries}
 
     def user_number(self, name: str) -> float:
-        """0 if the parameter is absent or empty."""
+        """Return a user parameter as a number, which is 0 if it is absent or empty."""
         return _number(self.user_parameters.get(name, ""), name) or 0
+
+    def venc_text(self, number: int) -> str:
+        """Return the VENC of direction ``number`` as written. Converters write 0 where the scanner states none."""
+        text = self.user_parameters.get(f"VENC_{number}", "")
+        return text if text.strip("0.") else ""
 
     @property
     def is_siemens(self) -> bool:
@@ -118,8 +127,8 @@ class Header:
     def states_flow(self) -> bool:
         """Whether it speaks of several encodings or of a VENC, as no adjustment scan does."""
         is_adjustment = self.text("measurementInformation/protocolName").lower().startswith("adj")
-        has_venc = bool(self.user_parameters.get("VENC_0", "").strip("0."))
-        return not is_adjustment and (has_venc or any(self.limit(name, "maximum") for name in ("set", "contrast")))
+        has_encodings = any(self.limit(name, "maximum") for name in ("set", "contrast"))
+        return not is_adjustment and (has_encodings or bool(self.venc_text(0)))
 
     @property
     def measurement_id(self) -> str:

@@ -33,6 +33,7 @@ def flag_mask(*flags: int) -> np.uint64:
 
 
 COMPRESSED = flag_mask(53, 54, 55, 56)
+"""These are the flags ``ACQ_COMPRESSION1`` to ``4``."""
 COMPRESSED_REFUSAL = "the readouts are compressed; send or convert them without compression"
 
 
@@ -47,7 +48,7 @@ class Readouts:
         return len(self.head)
 
     def flagged(self, *flags: int) -> np.ndarray:
-        """``(n,)``: which readouts carry any of the ISMRMRD ``flags``."""
+        """Return which readouts ``(n,)`` carry any of the ISMRMRD ``flags``."""
         return (self.head["flags"] & flag_mask(*flags)) != 0
 
     def where(self, keep: np.ndarray) -> "Readouts":
@@ -55,7 +56,7 @@ class Readouts:
 
     @classmethod
     def of(cls, data: np.ndarray) -> "Readouts":
-        """``data (n, coils, samples)`` with headers that state its sizes and nothing else."""
+        """Wrap ``data (n, coils, samples)`` with headers that state its sizes and nothing else."""
         head = np.zeros(len(data), acquisition_header_dtype)
         head["version"] = 1
         head["available_channels"] = head["active_channels"] = data.shape[1]
@@ -68,7 +69,7 @@ class Case:
     """What a case folder of the CMRx4DFlow challenge holds besides its k-space."""
 
     label: str
-    """Such as ``ktGaussian30`` or ``full``."""
+    """The kind of its k-space file, such as ``ktGaussian30`` or ``full``."""
     maps: np.ndarray | None
     """``(C, Z, Y, X)``."""
     roi: np.ndarray | None
@@ -80,12 +81,12 @@ class RawScan:
     header_xml: bytes
     blocks: Iterable[Readouts]
     parameters: Mapping[str, Any] = field(default_factory=dict)
-    """From the JSON message that may follow the header in a stream."""
+    """These come from the JSON message that may follow the header in a stream."""
     case: Case | None = None
 
 
 def blocks_of(head: np.ndarray, values: list[np.ndarray]) -> Iterator[Readouts]:
-    """Runs of equally sized readouts, from their headers ``(n,)`` and their samples as float32 pairs."""
+    """Yield runs of equally sized readouts, from their headers ``(n,)`` and their samples as float32 pairs."""
     if (head["flags"] & COMPRESSED).any():
         raise FlowError(COMPRESSED_REFUSAL)
     sizes = np.stack([head["active_channels"], head["number_of_samples"]], 1).astype(np.int64)
@@ -98,5 +99,5 @@ def blocks_of(head: np.ndarray, values: list[np.ndarray]) -> Iterator[Readouts]:
 
 
 def joined_heads(heads: Iterable[np.ndarray]) -> np.ndarray:
-    """As raw bytes, which NumPy joins many times faster than records."""
+    """Join acquisition headers as raw bytes, which NumPy joins many times faster than records."""
     return np.concatenate([head.view(f"V{head.itemsize}") for head in heads]).view(acquisition_header_dtype)

@@ -1,119 +1,155 @@
-"""The result of a reconstruction, and ``flow.h5``, which stores it."""
+"""The result of a reconstruction.
 
-import json
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+A field that is declared with ``_stored`` is written to ``flow.h5``, read back and joined over a stack of slices with no
+other change. Give a new one the default None, so that older files still open.
+"""
 
-import h5py
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pkgutil import resolve_name
+from typing import Any, Self
+
 import numpy as np
 
-from flowinfer.runtime.errors import FlowError, explained
+from flowinfer.runtime.data.axes import PATIENT_AXES
+from flowinfer.runtime.data.header import Header
+from flowinfer.runtime.data.records import Checks, Correction, Provenance, Reading, Remarkable, Remarks, Solution
+from flowinfer.runtime.data.series import Acquired
 
-if TYPE_CHECKING:
-    from flowinfer.runtime.data.header import Header
-    from flowinfer.runtime.steps.base import Acquired
-
-FORMAT_VERSION = 1
-ARRAYS = ("images", "magnitude", "mask", "affine", "times_ms")
-VELOCITY_ARRAYS = ("velocity", "directions", "velocity_range_cm_s", "velocity_noise_cm_s", "pcmra")
-JSON_ATTRIBUTES = ("settings", "corrections", "checks", "series", "heartbeats", "notes", "warnings")
+ALONG_AXIS_COSINE = 0.999
+"""A direction within about 2.5 degrees of a patient axis is named after it."""
+WHITE_PERCENTILE = 99.5
 
 
-@dataclass(frozen=True)
-class Result:
-    images: np.ndarray
+def along_z(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate(arrays, -3)
+
+
+def first(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return arrays[0]
+
+
+def mean(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return np.mean(arrays, 0)
+
+
+def _stored(over_slices: Callable[[Any], np.ndarray], *, needs_velocity: bool = False, **options: Any) -> Any:
+    """Declare a dataset of ``flow.h5``. ``over_slices`` makes a stack's array from those of its slices."""
+    return field(metadata={"over_slices": over_slices, "needs_velocity": needs_velocity}, **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Remarkable):
+    images: np.ndarray = _stored(along_z)
     """complex64 ``(V, T, Z, Y, X)``, before any phase correction."""
-    magnitude: np.ndarray
+    magnitude: np.ndarray = _stored(along_z)
     """float32 ``(T, Z, Y, X)``."""
-    mask: np.ndarray
-    """Boolean ``(Z, Y, X)``: where the velocity is more than noise. It is not applied to ``velocity``."""
-    velocity: np.ndarray
-    """float32 ``(D, T, Z, Y, X)`` in cm/s; L, P and S where D is 3. D is 0 for a scan without velocity encoding."""
-    directions: np.ndarray
-    """``(D, 3)``, the LPS unit vector of each component."""
-    velocity_range_cm_s: np.ndarray
-    """``(D,)``, the largest value that the encoding can give each component without unwrapping."""
-    velocity_noise_cm_s: np.ndarray
-    """``(D,)``, the standard deviation of a voxel's velocity; NaN if the scan has too few frames to tell."""
-    pcmra: np.ndarray
-    """float32 ``(Z, Y, X)``, the angiogram."""
-    affine: np.ndarray
+    mask: np.ndarray = _stored(along_z)
+    """Boolean ``(Z, Y, X)``, true where the velocity is more than noise. It is not applied to ``velocity``."""
+    affine: np.ndarray = _stored(first)
     """``(4, 4)``, from voxel index (x, y, z) to LPS mm."""
-    times_ms: np.ndarray
-    """``(T,)``, after the trigger."""
-    attributes: dict[str, Any]
-    """How it was made: model, engine, settings, corrections, checks, notes and warnings."""
-    wraps: np.ndarray | None = None
-    """int8 ``(V - 1, T, Z, Y, X)``: the turns that unwrapping added to each phase difference, if it added any."""
+    times_ms: np.ndarray = _stored(mean)
+    """``(T,)``, each frame's time after the trigger."""
+    velocity: np.ndarray = _stored(along_z, needs_velocity=True)
+    """float32 ``(D, T, Z, Y, X)`` in cm/s; L, P and S where D is 3. D is 0 for a scan without velocity encoding."""
+    directions: np.ndarray = _stored(first, needs_velocity=True)
+    """``(D, 3)``, the LPS unit vector of each component."""
+    velocity_range_cm_s: np.ndarray = _stored(first, needs_velocity=True)
+    """``(D,)``, the largest value that the encoding can give each component without unwrapping."""
+    velocity_noise_cm_s: np.ndarray = _stored(np.fmax.reduce, needs_velocity=True)
+    """``(D,)``, the standard deviation of a voxel's velocity; NaN if the scan has too few frames to tell."""
+    pcmra: np.ndarray = _stored(along_z, needs_velocity=True)
+    """float32 ``(Z, Y, X)``, the angiogram."""
+    wraps: np.ndarray | None = _stored(along_z, default=None)
+    """int8 ``(V - 1, T, Z, Y, X)``: how many times unwrapping added 2 pi to each phase difference, if it ever did."""
+
+    provenance: Provenance
+    reading: Reading
+    solution: Solution
+    corrections: tuple[Correction, ...] = ()
+    checks: Checks = field(default_factory=Checks)
+    remarks: Remarks = field(default_factory=Remarks)
+
     timings_s: dict[str, float] = field(default_factory=dict)
-    """Where the time went. This and the rest are not stored."""
-    acquired: "Acquired | None" = None
-    header: "Header | None" = field(default=None, repr=False)
+    """Where the time went. This and the fields below are not stored."""
+    acquired: Acquired | None = None
+    header: Header | None = field(default=None, repr=False)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The records as ``flow.h5`` stores them. This is a view: changing it does not change the result."""
+        return {
+            **self.provenance.as_plain(),
+            **self.reading.as_plain(),
+            **self.solution.as_plain(),
+            "corrections": [correction.as_plain() for correction in self.corrections],
+            "checks": self.checks.as_plain(),
+            **self.remarks.as_plain(),
+        }
+
+    def remarked(self, remarks: Remarks) -> Self:
+        return replace(self, remarks=self.remarks + remarks)
 
     @property
     def voxel_mm(self) -> np.ndarray:
-        """Along x, y and z."""
+        """The size of a voxel along x, y and z."""
         return np.linalg.norm(self.affine[:3, :3], axis=0)
 
     @property
     def frame_ms(self) -> float:
-        """0 if the scan has one frame, or no time stamps."""
+        """The mean time between frames, which is 0 if the scan has one frame or no time stamps."""
         return float(np.ptp(self.times_ms)) / max(1, len(self.times_ms) - 1)
 
     @property
     def series_name(self) -> str:
-        """Such as ``slice-1_repetition-0``; empty for a scan that gives one result."""
-        return "_".join(f"{name}-{value}" for name, value in self.attributes["series"].items())
+        """A name such as ``slice-1_repetition-0``, which is empty for a scan that gives one result."""
+        return "_".join(f"{name}-{value}" for name, value in self.reading.series.items())
 
     def component_names(self) -> list[str]:
-        """The patient axis that each component runs along, such as ``FH``, or ``oblique AP`` for the nearest."""
+        """Name the patient axis that each component runs along, such as ``FH``, or ``oblique AP`` for the nearest."""
         names = []
         for vector in self.directions:
             axis = np.abs(vector).argmax()
-            name = ("RL", "AP", "FH")[axis][:: 1 if vector[axis] > 0 else -1]
-            names.append(name if abs(vector[axis]) > 0.999 else f"oblique {name}")
+            name = PATIENT_AXES[axis] if vector[axis] > 0 else PATIENT_AXES[axis][::-1]
+            names.append(name if abs(vector[axis]) > ALONG_AXIS_COSINE else f"oblique {name}")
         return names
 
     def strongest_flow(self) -> tuple[int, int]:
-        """Frame and partition; the first frame's centre if there is no velocity."""
+        """Return the frame and partition with the most flow, or the first frame's centre if there is no velocity."""
         if not len(self.velocity):
             return 0, len(self.mask) // 2
-        strength = np.array(
-            [(np.square(frame).sum(0) * self.mask).sum((1, 2)) for frame in self.velocity.swapaxes(0, 1)]
-        )
+        frames = self.velocity.swapaxes(0, 1)
+        strength = np.array([(np.square(frame).sum(0) * self.mask).sum((1, 2)) for frame in frames])
         frame = int(strength.sum(1).argmax())
         return frame, int(strength[frame].argmax())
 
     def white_level(self) -> float:
-        """The magnitude to show as white."""
-        return float(np.percentile(self.magnitude[:: max(1, len(self.magnitude) // 2)], 99.5)) or 1.0
+        """Return the magnitude to show as white. Two or three frames are enough to find it."""
+        some_frames = self.magnitude[:: max(1, len(self.magnitude) // 2)]
+        return float(np.percentile(some_frames, WHITE_PERCENTILE)) or 1.0
 
 
-def write_result(result: Result, folder: Path) -> None:
-    # Through a Python file, so that a full disk is a plain OSError.
-    with (folder / "flow.h5").open("w+b") as stream, h5py.File(stream, "w") as file:
-        for name in ARRAYS + (VELOCITY_ARRAYS if len(result.velocity) else ()):
-            file[name] = getattr(result, name)
-        if result.wraps is not None:
-            file.create_dataset("wraps", data=result.wraps, compression="gzip", compression_opts=1)
-        file.attrs["format_version"] = FORMAT_VERSION
-        for name, value in result.attributes.items():
-            file.attrs[name] = json.dumps(value) if name in JSON_ATTRIBUTES else value
+STORED_ARRAYS = {entry.name: entry for entry in fields(Result) if entry.metadata}
 
 
-def read_result(path: str | Path) -> Result:
-    """Open a ``flow.h5``."""
-    with explained(f"{path} is not a readable flow.h5", OSError, KeyError), h5py.File(path, "r") as file:
-        attributes = {
-            name: json.loads(value) if name in JSON_ATTRIBUTES else value for name, value in file.attrs.items()
-        }
-        if attributes.pop("format_version") > FORMAT_VERSION:
-            raise FlowError(f"{path} was written by a newer flowinfer; upgrade to read it")
-        arrays = {
-            name: file[name][()] for name in (*ARRAYS, *VELOCITY_ARRAYS, "wraps") if name in ARRAYS or name in file
-        }
-    shape = arrays["magnitude"].shape
-    for name, empty in zip(VELOCITY_ARRAYS, ((0, *shape), (0, 3), (0,), (0,), shape[1:]), strict=True):
-        arrays.setdefault(name, np.zeros(empty, np.float32))
-    return Result(**arrays, attributes=attributes)
+def __getattr__(name: str) -> Any:
+    """Forward ``read_result``, which has moved to the writers, until ``flow-measure`` imports it from there."""
+    if name != "read_result":
+        raise AttributeError(name)
+    return resolve_name("flowinfer.runtime.writers.flow_h5:read_result")
+
+
+def remarks_on_scan(results: Sequence[Result]) -> Remarks:
+    """Return the remarks on all results of one scan. A line that does not hold for all of them names its series."""
+
+    def labelled(kind: str) -> tuple[str, ...]:
+        lines = [getattr(result.remarks, kind) for result in results]
+        common = set(lines[0]).intersection(*lines)
+        named = (
+            line if line in common else f"{result.series_name}: {line}"
+            for result, own in zip(results, lines, strict=True)
+            for line in own
+        )
+        return tuple(dict.fromkeys(named))
+
+    return Remarks(notes=labelled("notes"), warnings=labelled("warnings"))

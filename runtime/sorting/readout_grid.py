@@ -13,14 +13,22 @@ from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.system.machine import core_count
 
 GridSize = Callable[[int, int], int]
-"""From a readout's length if its echo were symmetric, and its real length, to the points across its field of view."""
+"""It maps a readout's length as a symmetric echo, and its real length, to the points across its field of view."""
+LONGER_THAN_STATED = 1.1
+"""A readout may be this many times the header's matrix from rounding and spare samples alone."""
+TWICE_STATED, HALF_STATED = 1.5, 0.6
+"""Beyond these multiples of the header's matrix, a symmetric readout is taken to have twice or half its length."""
+OVERSAMPLED_FOV = 1.9
+"""An encoded field of view of this many times the final one is twofold oversampling, allowing for rounding."""
+MAX_ZERO_FILLING = 16
 
 
 def in_image_space(readouts: Readouts, grid_size: GridSize, width: int, is_mirrored: bool) -> Iterator[Readouts]:
-    """Blocks of ``(n, C, width)``, one for each layout of samples."""
+    """Yield blocks of ``(n, C, width)``, one for each layout of samples."""
     head = readouts.head
     is_reversed = readouts.flagged(ismrmrd.ACQ_IS_REVERSE) != is_mirrored
     layouts = np.stack([head["center_sample"], head["discard_pre"], head["discard_post"], is_reversed], 1)
+    # Four numbers of 16 bits make one of 64, which is much quicker to compare than rows are.
     codes = layouts.view(np.uint64)[:, 0]
     for first in np.unique(codes, return_index=True)[1]:
         alike = readouts.where(codes == codes[first])
@@ -52,23 +60,23 @@ def _transform(
     image = transform(data[..., first:stop], size, norm="ortho", workers=core_count())
     below, above = min(width // 2, size // 2), min(width - width // 2, size - size // 2)
     ramp = np.exp(2j * np.pi * sign * (first - centre) * np.arange(-below, above) / size).astype(np.complex64)
-    centred = (np.empty if width <= size else np.zeros)((*data.shape[:2], width), np.complex64)
+    centred = np.zeros((*data.shape[:2], width), np.complex64)
     np.multiply(image[..., size - below :], ramp[:below], out=centred[..., width // 2 - below : width // 2])
     np.multiply(image[..., :above], ramp[below:], out=centred[..., width // 2 : width // 2 + above])
     return centred
 
 
 def image_grid_size(encoded: Space, recon: Space, symmetric_length: int, length: int) -> int:
-    """Points across the field of view that the samples really cover, at the reconSpace voxel size.
+    """Return the number of points across the field of view that the samples cover, at the reconSpace voxel size.
 
     OpenRecon's headers omit the oversampling, and Gadgetron removes it without changing the header.
     """
     stated, fov_mm = encoded.matrix[0], encoded.fov_mm[0]
-    if length > 1.1 * stated and symmetric_length > 1.5 * stated:
+    if length > LONGER_THAN_STATED * stated and symmetric_length > TWICE_STATED * stated:
         fov_mm *= 2
-    elif symmetric_length < 0.6 * stated and fov_mm > 1.9 * recon.fov_mm[0]:
+    elif symmetric_length < HALF_STATED * stated and fov_mm > OVERSAMPLED_FOV * recon.fov_mm[0]:
         fov_mm /= 2
     size = max(1, math.floor(fov_mm / recon.voxel_mm[0] + 0.5))
-    if size > 16 * length:
+    if size > MAX_ZERO_FILLING * length:
         raise FlowError(f"a readout of {length} samples does not fit the header's matrix of {size}; check its sizes")
     return size

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from flowinfer.runtime.data.encoding import stated_encoding
 from flowinfer.runtime.data.geometry import Geometry, stated_axes
 from flowinfer.runtime.data.readouts import BLOCK_BYTES, Readouts, joined_heads
+from flowinfer.runtime.data.records import Reading
 from flowinfer.runtime.data.sampling import Sampling
+from flowinfer.runtime.data.series import Acquired, Scan
 from flowinfer.runtime.errors import FlowError, explained
-from flowinfer.runtime.sorting.counters import Series, split_into_series
-from flowinfer.runtime.steps.base import Acquired, Context, Scan, Step
+from flowinfer.runtime.sorting.counters import SortedSeries, Sorter
+from flowinfer.runtime.sorting.stated_encoding import stated_encoding
+from flowinfer.runtime.steps.base import Context, Step
 from flowinfer.runtime.system.machine import require_memory
 
 
@@ -68,39 +70,68 @@ class Accumulate(Step):
             self.context.skipped["all zero"] += self._blank_count
             self.context.notes.append(f"{self._blank_count} readouts of zeros were taken as not acquired")
         head = joined_heads(block.head for block in self._blocks)
-        positions, described, bounds = np.full(len(head), -1), [], [0]
-        for series in split_into_series(head, peaks, self.context):
+        sorter = Sorter(self.context.header, self.context.settings, is_mirrored=self.context.is_mirrored)
+        try:
+            all_series = sorter.split_into_series(head, peaks)
+        finally:  # ``--inspect`` shows these for a scan that cannot be sorted, too.
+            self.context.skipped.update(sorter.skipped)
+            self.context.notes += sorter.notes
+            self.context.warnings += sorter.warnings
+
+        # All series share one array, in which each has a span along N.
+        positions, bounds = np.full(len(head), -1), [0]
+        described: list[tuple[Acquired, list[str]]] = []
+        for series in all_series:
             index, places = np.unique(np.ravel_multi_index(series.coordinates, series.shape), return_inverse=True)
             positions[series.rows] = bounds[-1] + places
             bounds.append(bounds[-1] + len(index))
-            described.append(self._describe(head, series, Sampling(series.shape, index)))
-        maps, maps_peak = self._given_maps(described)
+            described.append(self._describe(head, series, Sampling(series.shape, index), sorter))
+        maps, maps_peak = self._given_maps([acquired for acquired, _ in described])
         samples = gather(self._blocks, positions, peak)
-        for number, acquired in enumerate(described):
-            yield Scan(samples[:, bounds[number] : bounds[number + 1]], maps[number], peak / maps_peak, acquired)
+        for number, (acquired, warnings) in enumerate(described):
+            own_samples = samples[bounds[number] : bounds[number + 1]]
+            yield Scan(own_samples, maps[number], peak / maps_peak, acquired).warned(*warnings)
 
-    def _describe(self, head: np.ndarray, series: Series, sampling: Sampling) -> Acquired:
-        context, (_, frame, kz, ky) = self.context, series.coordinates
-        order = np.lexsort((np.hypot(kz - series.shape[2] // 2, ky - series.shape[3] // 2), frame))
-        frame_heads = head[series.rows[order[np.unique(frame[order], return_index=True)[1]]]]
+    def _describe(
+        self, head: np.ndarray, series: SortedSeries, sampling: Sampling, sorter: Sorter
+    ) -> tuple[Acquired, list[str]]:
+        """Return what is known of a series, and the warnings about it."""
+        context, warnings = self.context, []
+        frame_heads = head[_central_rows(series)]
         axes, centre_mm = stated_axes(frame_heads[0]), frame_heads[0]["position"].astype(np.float64)
         if not np.isfinite(centre_mm).all():
             raise FlowError("the readouts' position is not finite; the file is damaged")
         if axes is None:
-            context.warnings.append(
-                "the readouts state no orientation, so the affine does not place the images in the patient"
-            )
+            warnings.append("the readouts state no orientation, so the affine does not place the images in the patient")
         geometry = Geometry(context.header.spaces()[1].voxel_mm, np.eye(3) if axes is None else axes, centre_mm)
-        encoding = stated_encoding(context.header, context.settings, series.shape[0], axes, context.warnings.append)
-        times_ms = np.bincount(frame, series.time_ms) / np.bincount(frame)
-        return Acquired(
-            geometry, axes is not None, encoding, times_ms, frame_heads, sampling, series.counters, context.case
+        encoding = stated_encoding(context.header, context.settings, series.shape[0], geometry.axes, warnings.append)
+        if encoding.problem and context.needs_encoding:
+            raise FlowError(encoding.problem)
+        frame = series.coordinates[1]
+        reading = Reading(
+            series=series.counters,
+            fourier="mirrored" if context.is_mirrored else "standard",
+            encoding_counter=sorter.encoding_counter,
+            slice_thickness_mm=geometry.voxel_mm[2],
+            heartbeats=sorter.heartbeats,
         )
+        acquired = Acquired(
+            geometry=geometry,
+            has_orientation=axes is not None,
+            encoding=encoding,
+            times_ms=np.bincount(frame, series.time_ms) / np.bincount(frame),
+            frame_heads=frame_heads,
+            sampling=sampling,
+            reading=reading,
+            case=context.case,
+        )
+        return acquired, warnings
 
     def _given_maps(self, described: Sequence[Acquired]) -> tuple[list[np.ndarray | None], float]:
-        """Each series' maps ``(X, C, Z, Y)`` from the settings or the case, divided by their peak, and that peak."""
+        """Return each series' maps ``(C, Z, Y, X)`` from the settings or the case, over their peak, and that peak."""
         maps, case = self.context.settings.coil_maps, self.context.case
-        maps = case.maps if maps is None and case else maps
+        if maps is None and case:
+            maps = case.maps
         if maps is None:
             return [None] * len(described), 1.0
         if isinstance(maps, Path):
@@ -119,21 +150,30 @@ class Accumulate(Step):
             )
         if not 0 < (peak := float(np.abs(maps).max())) < math.inf:
             raise FlowError("the coil maps are all zero or hold non-finite values")
-        parts = np.split(np.moveaxis(maps, 3, 0), len(slices), 2)
+        parts = np.split(maps, len(slices), axis=1)
         return [
             np.ascontiguousarray(parts[slices.index(each.series.get("slice"))] / peak, np.complex64)
             for each in described
         ], peak
 
 
-def gather(blocks: list[Readouts], positions: np.ndarray, unit: float) -> np.ndarray:
-    """The samples ``(X, N, C)`` over ``unit``. ``positions`` is each readout's place along N, or -1 to leave it out.
+def _central_rows(series: SortedSeries) -> np.ndarray:
+    """Return the row ``(T,)`` of each frame's readout that lies nearest to the centre of k-space."""
+    _, frame, kz, ky = series.coordinates
+    distance = np.hypot(kz - series.shape[2] // 2, ky - series.shape[3] // 2)
+    by_frame_then_distance = np.lexsort((distance, frame))
+    firsts = np.unique(frame[by_frame_then_distance], return_index=True)[1]
+    return series.rows[by_frame_then_distance[firsts]]
 
-    ``blocks`` is emptied, so that each is freed as it is copied.
+
+def gather(blocks: list[Readouts], positions: np.ndarray, unit: float) -> np.ndarray:
+    """Return the samples ``(N, C, X)`` divided by ``unit``, with repeated readouts averaged.
+
+    ``positions`` is each readout's place along N, or -1 to leave it out. ``blocks`` is emptied, so that each is freed
+    as it is copied.
     """
     _, coils, readout = blocks[0].data.shape
     repeats = np.bincount(positions[positions >= 0]).astype(np.float32)
-    # Stored readout by readout, which is many times faster to fill, and no slower to cut into planes.
     samples = np.zeros((len(repeats), coils, readout), np.complex64)
     stop = len(positions)
     while blocks:
@@ -147,4 +187,4 @@ def gather(blocks: list[Readouts], positions: np.ndarray, unit: float) -> np.nda
         else:
             for place, values in zip(places, data / repeats[places, None, None], strict=True):
                 samples[place] += values
-    return samples.transpose(2, 0, 1)
+    return samples

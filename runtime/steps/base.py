@@ -1,43 +1,52 @@
 """What a step is, and what passes between steps: ``Readouts``, then ``Scan``, ``Images``, ``Phases`` and ``Result``.
 
-From ``Scan`` on there is one item for each series: each slice of a 2D scan, and each repetition.
+From ``Scan`` on there is one item for each series: each slice of a 2D scan, and each repetition. This is the module
+that a site's gadgets import from.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 
-from flowinfer.runtime.data.encoding import VelocityEncoding
-from flowinfer.runtime.data.geometry import Geometry
 from flowinfer.runtime.data.header import Header
+from flowinfer.runtime.data.ownership import owned
 from flowinfer.runtime.data.readouts import Case, Readouts
-from flowinfer.runtime.data.sampling import Sampling
+from flowinfer.runtime.data.records import Correction, Remarks
+from flowinfer.runtime.data.series import Acquired, Images, Phases, Scan
 from flowinfer.runtime.settings import Settings
 
+__all__ = ["Acquired", "Context", "Correction", "Images", "Phases", "Progress", "Readouts", "Scan", "Step", "owned"]
+
 Progress = Callable[[int, int], None]
-"""Called with the slabs that are done and their total."""
+"""It is called with the number of parts that are solved, and their total."""
 
 
 @dataclass
 class Context:
-    """What the steps of one scan share."""
+    """What the steps of one scan share. What concerns only one series travels on its item."""
 
     header: Header
     settings: Settings
     progress: Progress | None = None
     case: Case | None = None
+    needs_encoding: bool = True
+    """Reading a scan to inspect, train or score needs no velocity encoding, so a problem with it is only recorded."""
     noise: dict[int, np.ndarray] = field(default_factory=dict)
     """By coil count, the sum of outer products ``(C, C)`` of the noise samples."""
     reference: list[Readouts] = field(default_factory=list)
     """Reference lines that were acquired apart from the image data."""
     skipped: Counter[str] = field(default_factory=Counter)
-    """The readouts that were not used as image data, by kind."""
-    attributes: dict[str, Any] = field(default_factory=dict)
+    """The number of readouts that were not used as image data, by kind."""
     notes: list[str] = field(default_factory=list)
+    """These and the warnings are about the whole scan, and go into each of its results."""
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def remarks(self) -> Remarks:
+        return Remarks(notes=tuple(self.notes), warnings=tuple(self.warnings))
 
     @property
     def is_mirrored(self) -> bool:
@@ -47,75 +56,12 @@ class Context:
         return self.settings.fourier == "mirrored"
 
 
-@dataclass(frozen=True)
-class Acquired:
-    """What is known of a scan besides its samples."""
-
-    geometry: Geometry
-    has_orientation: bool
-    encoding: VelocityEncoding
-    times_ms: np.ndarray
-    """``(T,)``."""
-    frame_heads: np.ndarray
-    """``(T,)``, the acquisition header of each frame's most central readout."""
-    sampling: Sampling
-    series: dict[str, int]
-    """The counters that tell this series from the scan's others, such as ``{"slice": 2}``."""
-    case: Case | None
-
-
-@dataclass(frozen=True)
-class Scan:
-    samples: np.ndarray
-    """complex64 ``(X, N, C)``: the readout is in image space, and N follows ``sampling``."""
-    maps: np.ndarray | None
-    """complex64 ``(X, C, Z, Y)``, if the user has supplied them."""
-    scale: float
-    """Images of ``samples`` and ``maps``, times this, are in the units of the raw data."""
-    acquired: Acquired
-
-    @property
-    def sampling(self) -> Sampling:
-        return self.acquired.sampling
-
-
-@dataclass(frozen=True)
-class Images:
-    values: np.ndarray
-    """complex64 ``(V, T, Z, Y, X)``."""
-    scale: float
-    acquired: Acquired
-    attributes: dict[str, Any]
-    """How they were solved."""
-
-
-@dataclass(frozen=True)
-class Phases:
-    images: Images
-    magnitude: np.ndarray
-    """float32 ``(T, Z, Y, X)``, on the scale of ``images.values``."""
-    signal: np.ndarray
-    """Boolean ``(Z, Y, X)``: where the phase is more than noise."""
-    values_rad: np.ndarray
-    """float32 ``(V - 1, T, Z, Y, X)``, each encoding against the first; corrections change it in place. A scan without
-    velocity encoding has none."""
-    corrections: tuple[dict[str, Any], ...] = ()
-    wraps: np.ndarray | None = None
-    """int8, like ``values_rad``: the whole turns that were added."""
-
-    @property
-    def acquired(self) -> Acquired:
-        return self.images.acquired
-
-    def recorded(self, name: str, **record: Any) -> "Phases":
-        """With a correction noted. A ``reason`` says why it was not applied."""
-        return replace(
-            self, corrections=(*self.corrections, {"name": name, "applied": "reason" not in record, **record})
-        )
-
-
 class Step:
-    """One instance serves one scan. Keyword-only arguments of a subclass's ``__init__`` are its own properties."""
+    """One instance serves one scan. Keyword-only arguments of a subclass's ``__init__`` are its own properties.
+
+    No later step changes an array that a site's gadget was handed or has yielded. To change one in place, take
+    ``owned(array)`` and yield that.
+    """
 
     takes: ClassVar[type]
     gives: ClassVar[type]

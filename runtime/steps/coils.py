@@ -7,14 +7,27 @@ import numpy as np
 import scipy.fft
 from pydantic import PositiveInt
 
+from flowinfer.runtime.data.ownership import owned
 from flowinfer.runtime.data.readouts import joined_heads
 from flowinfer.runtime.data.sampling import Sampling
+from flowinfer.runtime.data.series import Scan
 from flowinfer.runtime.solve.coil_maps import estimate_maps, has_calibration
 from flowinfer.runtime.steps.accumulate import gather
-from flowinfer.runtime.steps.base import Context, Scan, Step
+from flowinfer.runtime.steps.base import Context, Step
 
 FAULTY_NOISE_RATIO = 4.0
 """Without a noise scan, a coil counts as faulty if its noise is this many times the median coil's."""
+MIN_NOISE_VARIANCE = 1e-2
+"""This share of the median coil's variance keeps a dead coil, or a short noise scan, from unbounded gain."""
+EDGE_READOUTS = 2000
+"""At most this many readouts at the edge of k-space stand in for a noise scan."""
+MIN_COILS_TO_COMPARE = 3
+MIN_SAMPLES_PER_COIL = 10
+"""A covariance from fewer samples is too uncertain to invert."""
+COVARIANCE_FLOOR = 1e-4
+"""This share of the median coil's power is added to each coil's, so that the covariance can be inverted."""
+PIECE_READOUTS = 256
+"""The samples are worked through in pieces of this many readouts, which stay in the cache."""
 
 
 class CoilStep(Step):
@@ -23,23 +36,31 @@ class CoilStep(Step):
 
 
 def _mix(scan: Scan, matrices: np.ndarray) -> Scan:
-    """Apply ``matrices (X, K, C)``, or one for all planes, to the samples and the maps."""
+    """Apply ``matrices (X, K, C)``, or one ``(K, C)`` for all planes, to the samples and the maps."""
     matrices = matrices.astype(np.complex64)
-    kept, readouts = matrices.shape[-2], scan.samples.transpose(1, 2, 0)
-    for start in range(0, len(readouts), 256):  # In place, and in pieces that stay in the cache.
-        piece = readouts[start : start + 256]
-        piece[:, :kept] = matrices @ piece if matrices.ndim == 2 else (matrices @ piece.T.copy()).T
+    kept = matrices.shape[-2]
+
+    def mixed(values: np.ndarray) -> np.ndarray:
+        """Turn ``(n, C, X)`` into ``(n, K, X)``."""
+        return matrices @ values if matrices.ndim == 2 else (matrices @ values.T.copy()).T
+
+    samples = owned(scan.samples[:, :kept])
+    for start in range(0, len(samples), PIECE_READOUTS):
+        piece = slice(start, start + PIECE_READOUTS)
+        samples[piece] = mixed(scan.samples[piece])
     maps = scan.maps
     if maps is not None:
-        maps = (matrices @ maps.reshape(*maps.shape[:2], -1)).reshape(len(maps), kept, *maps.shape[2:])
-    return replace(scan, samples=scan.samples[..., :kept], maps=maps)
+        coils, *volume = maps.shape
+        rows = maps.reshape(coils, -1, volume[-1]).swapaxes(0, 1)
+        maps = np.ascontiguousarray(mixed(rows).swapaxes(0, 1)).reshape(kept, *volume)
+    return replace(scan, samples=samples, maps=maps)
 
 
 class CalibrateFromReference(CoilStep):
     """Where the image data cannot give coil maps, take them from reference lines that were acquired apart."""
 
     def process(self, scan: Scan) -> Iterator[Scan]:
-        context, coils = self.context, scan.samples.shape[2]
+        context, coils = self.context, scan.samples.shape[1]
         own_slice = scan.acquired.frame_heads["idx"]["slice"][0]
         blocks = [
             block.where(block.head["idx"]["slice"] == own_slice)
@@ -62,14 +83,13 @@ class CalibrateFromReference(CoilStep):
         flat = np.ravel_multi_index(tuple(points.T), plane, mode="clip")
         # Other encodings' lines have other phases, and are not averaged in.
         is_used = ((points >= 0) & (points < plane)).all(1)
-        is_used &= (
-            counters[context.attributes["encoding_counter"]] == counters[context.attributes["encoding_counter"]].min()
-        )
+        encoding = counters[scan.acquired.reading.encoding_counter]
+        is_used &= encoding == encoding.min()
         index = np.unique(flat[is_used])
         peak = max(float(np.abs(block.data).max(initial=0)) for block in blocks) or 1.0
         samples = gather(blocks, np.where(is_used, np.searchsorted(index, flat), -1), peak)
-        context.notes.append("the coil maps come from the separate reference lines")
-        yield replace(scan, maps=estimate_maps(samples.swapaxes(1, 2), Sampling((1, 1, *plane), index)))
+        maps = np.moveaxis(estimate_maps(samples.transpose(2, 1, 0), Sampling((1, 1, *plane), index)), 0, -1)
+        yield replace(scan, maps=maps).noted("the coil maps come from the separate reference lines")
 
     def _shares_view(self) -> bool:
         """Whether all encoding spaces have one field of view."""
@@ -81,51 +101,63 @@ class WhitenNoise(CoilStep):
     """Make the coils' noise equal and independent, at the level of the median coil."""
 
     def process(self, scan: Scan) -> Iterator[Scan]:
-        covariance = self.context.noise.get(scan.samples.shape[2])
-        usable = covariance is not None and np.median(covariance.diagonal().real) > 0
-        self.context.attributes["noise_whitened"] = usable
-        if covariance is None or not usable:
-            if self.context.noise:
-                self.context.warnings.append("the noise readouts are empty or from other coils, so they were not used")
-            elif self.context.header.noise_measurement_id:
-                self.context.notes.append(
-                    "the noise measurement that the header names is not at hand: no whitening; see --noise-scan"
-                )
-            yield self._quieten_faulty_coils(scan)
+        covariance = self.context.noise.get(scan.samples.shape[1])
+        if covariance is not None and (level := np.median(covariance.diagonal().real)) > 0:
+            variances, vectors = np.linalg.eigh(covariance / level)
+            whitening = vectors / np.sqrt(np.maximum(variances, MIN_NOISE_VARIANCE)) @ vectors.conj().T
+            yield _mix(scan, whitening).recorded(noise_whitened=True)
             return
-        variances, vectors = np.linalg.eigh(covariance / np.median(covariance.diagonal().real))
-        # The floor keeps a dead coil, or too short a noise scan, from being amplified without bound.
-        yield _mix(scan, vectors / np.sqrt(np.maximum(variances, 1e-2)) @ vectors.conj().T)
+        if self.context.noise:
+            scan = scan.warned("the noise readouts are empty or from other coils, so they were not used")
+        elif self.context.header.noise_measurement_id:
+            scan = scan.noted(
+                "the noise measurement that the header names is not at hand: no whitening; see --noise-scan"
+            )
+        # A challenge case is scored against images of its coils as they are.
+        yield scan if scan.acquired.case else _quieten_faulty_coils(scan)
 
-    def _quieten_faulty_coils(self, scan: Scan) -> Scan:
-        """Take as a coil's noise what the others do not explain at the edge of k-space."""
-        (_, _, partitions, lines), (_, _, kz, ky) = scan.sampling.shape, scan.sampling.coordinates
-        outer = np.argsort(np.hypot(kz / partitions - 0.5, ky / lines - 0.5))[-min(2000, 1 + len(ky) // 4) :]
-        readout, _, coils = scan.samples.shape
-        values = scipy.fft.fft(scan.samples[:, outer], axis=0)[readout // 4 : readout - readout // 4].reshape(-1, coils)
-        covariance = values.T.astype(np.complex128) @ values.conj()
-        if coils < 3 or len(values) < 10 * coils or not (floor := 1e-4 * np.median(covariance.diagonal().real)):
-            return scan
-        deviations = np.linalg.inv(covariance + floor * np.eye(coils)).diagonal().real ** -0.5
-        ratios = deviations / np.median(deviations)
-        if not len(faulty := np.flatnonzero(ratios > FAULTY_NOISE_RATIO)) or scan.acquired.case:
-            return scan
-        self.context.notes.append(f"coil(s) {', '.join(map(str, faulty))} are very noisy, and were weighted down")
-        return _mix(scan, np.diag(np.where(ratios > FAULTY_NOISE_RATIO, 1 / ratios, 1)))
+
+def _quieten_faulty_coils(scan: Scan) -> Scan:
+    """Take as a coil's noise what the others do not explain in the outer quarter of k-space."""
+    _, _, partitions, lines = scan.sampling.shape
+    _, _, kz, ky = scan.sampling.coordinates
+    _, coils, readout = scan.samples.shape
+    count = min(EDGE_READOUTS, 1 + len(ky) // 4)
+    outer = np.argsort(np.hypot(kz / partitions - 0.5, ky / lines - 0.5))[-count:]
+    # An unshifted transform has the high frequencies in its middle.
+    edge = scipy.fft.fft(scan.samples[outer])[..., readout // 4 : readout - readout // 4]
+    values = edge.swapaxes(0, 1).reshape(coils, -1)
+    covariance = values.astype(np.complex128) @ values.conj().T
+    floor = COVARIANCE_FLOOR * np.median(covariance.diagonal().real)
+    if coils < MIN_COILS_TO_COMPARE or values.shape[1] < MIN_SAMPLES_PER_COIL * coils or not floor:
+        return scan
+    deviations = np.linalg.inv(covariance + floor * np.eye(coils)).diagonal().real ** -0.5
+    ratios = deviations / np.median(deviations)
+    is_faulty = ratios > FAULTY_NOISE_RATIO
+    if not is_faulty.any():
+        return scan
+    note = f"coil(s) {', '.join(map(str, np.flatnonzero(is_faulty)))} are very noisy, and were weighted down"
+    return _mix(scan, np.diag(np.where(is_faulty, 1 / ratios, 1))).noted(note)
 
 
 class CompressCoils(CoilStep):
-    """Keep each slab's strongest coil combinations. A plane sees few of a large array's coils, so little is lost."""
+    """Keep the strongest coil combinations of each plane along the readout (Zhang et al., MRM 2013).
+
+    A plane sees few of a large array's coils, so little is lost. A 2D scan is one plane.
+    """
 
     def __init__(self, context: Context, *, coils: PositiveInt = 16) -> None:
         super().__init__(context)
         self._coils = coils
 
     def process(self, scan: Scan) -> Iterator[Scan]:
-        if scan.samples.shape[2] <= self._coils:
+        if scan.samples.shape[1] <= self._coils:
             yield scan
             return
-        pieces = (scan.samples[:, start : start + 1024].copy() for start in range(0, scan.samples.shape[1], 1024))
-        grams = sum((piece.swapaxes(1, 2) @ piece.conj()).astype(np.complex128) for piece in pieces)
-        vectors = np.linalg.eigh(np.sum(grams, 0) if scan.sampling.shape[2] == 1 else grams)[1]
+        _, coils, readout = scan.samples.shape
+        grams = np.zeros((readout, coils, coils), np.complex128)
+        for start in range(0, len(scan.samples), PIECE_READOUTS):
+            planes = scan.samples[start : start + PIECE_READOUTS].transpose(2, 0, 1).copy()
+            grams += planes.swapaxes(1, 2) @ planes.conj()
+        vectors = np.linalg.eigh(grams.sum(0) if scan.sampling.shape[2] == 1 else grams)[1]
         yield _mix(scan, vectors[..., -self._coils :].conj().swapaxes(-1, -2))

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from flowinfer.runtime.data.fourier import resize_centred, to_image, to_kspace
-from flowinfer.runtime.steps.base import Images, Step
+from flowinfer.runtime.data.series import Images
+from flowinfer.runtime.steps.base import Step
 from flowinfer.runtime.system.machine import require_memory
 
 
@@ -19,7 +20,8 @@ class ResampleImages(Step):
 
     def process(self, images: Images) -> Iterator[Images]:
         encoded, recon = self.context.header.spaces()
-        solved, final = images.values.shape[2:4], recon.matrix[:0:-1]
+        # These three sizes are (Z, Y). The readout is on its final grid already.
+        solved, final = images.values.shape[2:4], (recon.matrix[2], recon.matrix[1])
         padded = tuple(max(1, round(encoded.fov_mm[axis] / recon.voxel_mm[axis])) for axis in (2, 1))
         if solved[0] == final[0] == 1:  # A slice's thickness is not a field of view.
             padded = (1, padded[1])
@@ -27,7 +29,8 @@ class ResampleImages(Step):
             yield images
             return
         shape = (*images.values.shape[:2], *final, images.values.shape[4])
-        require_memory(16 * math.prod(shape), "the header's reconSpace")
+        # The images are later joined by magnitude and velocity, which are as large again.
+        require_memory(2 * images.values.itemsize * math.prod(shape), "the header's reconSpace")
         values = np.empty(shape, np.complex64)
         gain = math.sqrt(math.prod(padded) / math.prod(solved))
         for frame in np.ndindex(shape[:2]):

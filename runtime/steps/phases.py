@@ -1,18 +1,26 @@
 """Steps from images to corrected phase differences. Each correction records what it did, or why it did nothing."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
-from flowinfer.runtime.flow.corrections.background import MIN_FRAMES, Background, fit_background, static_tissue
-from flowinfer.runtime.flow.corrections.maxwell import MAGNET_AXES, maxwell_correction_rad, stated_coefficients
+from flowinfer.runtime.data.encoding import flow_products
+from flowinfer.runtime.data.geometry import voxel_positions_mm
+from flowinfer.runtime.data.ownership import owned
+from flowinfer.runtime.data.records import BackgroundCorrection, MaxwellCorrection, Unwrapping
+from flowinfer.runtime.data.series import Images, Phases
+from flowinfer.runtime.flow.corrections.background import MIN_FRAMES, fit_background, static_tissue
+from flowinfer.runtime.flow.corrections.maxwell import MAGNET_AXES, TERMS, maxwell_correction_rad, stated_coefficients
 from flowinfer.runtime.flow.corrections.unwrapping import TURN, turns_by_continuity, turns_from_spare_equation, wrapped
-from flowinfer.runtime.steps.base import Images, Phases, Step
+from flowinfer.runtime.steps.base import Step
 
+BRIGHT_PERCENTILE = 99
 SIGNAL_SHARE = 0.12
-"""Of the magnitude of bright tissue."""
+"""A voxel has no signal below this share of the magnitude of bright tissue."""
+CERTAIN_SIGNAL_SHARE = 3 * SIGNAL_SHARE
+"""Above this share a voxel has signal, whatever its phase does."""
 MIN_COHERENCE = 0.3
+"""Between the two shares, the sum of a voxel's phase differences over the frames must keep this much of its length."""
 SWITCHED_OFF = "switched off"
 
 
@@ -23,27 +31,32 @@ class SubtractPhases(Step):
     activity = "velocity"
 
     def process(self, images: Images) -> Iterator[Phases]:
-        values, count = images.values, len(images.acquired.encoding.rad_per_cm_s)
-        magnitude = np.empty(values.shape[1:], np.float32)
+        count = len(images.acquired.encoding.rad_per_cm_s)
+        magnitude = np.empty(images.values.shape[1:], np.float32)
         phases_rad = np.empty((count, *magnitude.shape), np.float32)
-        most = np.zeros(magnitude.shape[1:], np.float32)
-        total = np.zeros((count, *magnitude.shape[1:]), np.complex64)
+        power_sum = np.zeros(magnitude.shape[1:], np.float32)
+        product_sum = np.zeros((count, *magnitude.shape[1:]), np.complex64)
+        # Raw data comes on any scale, and its squares could overflow or vanish in single precision.
+        peak = max(np.abs(volume).max() for volume in images.values[0]) or np.float32(1)
         for frame in range(len(magnitude)):
-            squares = np.square(np.abs(values[:, frame]))
-            magnitude[frame] = np.sqrt(squares.mean(0))
-            products = values[1 : 1 + count, frame] * values[0, frame].conj()
+            values = images.values[:, frame] / peak
+            power = np.square(np.abs(values)).mean(0)
+            products = flow_products(values[: 1 + count])
+            magnitude[frame] = np.sqrt(power)
             phases_rad[:, frame] = np.angle(products)
-            total += products
-            most += squares.mean(0)
+            product_sum += products
+            power_sum += power
         mean = magnitude.mean(0)
-        signal = mean > SIGNAL_SHARE * np.percentile(mean, 99)
+        bright = np.percentile(mean, BRIGHT_PERCENTILE)
+        signal = mean > SIGNAL_SHARE * bright
         if count:  # Noise is as bright as this in a poor scan, but its phase differences cancel over the frames.
-            agreement = np.abs(total).max(0)
-            signal &= (agreement > MIN_COHERENCE * most) | (mean > 3 * SIGNAL_SHARE * np.percentile(mean, 99))
+            is_coherent = np.abs(product_sum).max(0) > MIN_COHERENCE * power_sum
+            signal &= is_coherent | (mean > CERTAIN_SIGNAL_SHARE * bright)
+        magnitude *= peak
         yield Phases(images, magnitude, signal, phases_rad)
 
 
-class Correction(Step):
+class CorrectionStep(Step):
     takes = gives = Phases
     activity = "corrections"
 
@@ -54,71 +67,88 @@ class Correction(Step):
         raise NotImplementedError
 
 
-def _add(phases: Phases, offset_rad: np.ndarray) -> None:
-    """``offset_rad`` is ``(V - 1, Z, Y, X)``."""
-    for frame in phases.values_rad.swapaxes(0, 1):
+def _with_offset(phases_rad: np.ndarray, offset_rad: np.ndarray) -> np.ndarray:
+    """Add ``offset_rad (V - 1, Z, Y, X)`` to each frame of ``phases_rad``, in its own memory if that is ours."""
+    phases_rad = owned(phases_rad)
+    for frame in phases_rad.swapaxes(0, 1):
         frame[...] = wrapped(frame + offset_rad)
+    return phases_rad
 
 
-class CorrectMaxwell(Correction):
-    """Only the layout for two encodings is known."""
+class CorrectMaxwell(CorrectionStep):
+    """Remove the phase of concomitant fields. The layout of the coefficients is known only for two encodings."""
 
     settings = ("maxwell",)
 
     def correct(self, phases: Phases) -> Phases:
         header, acquired = self.context.header, phases.acquired
         if not self.context.settings.maxwell:
-            return phases.recorded("maxwell", reason=SWITCHED_OFF)
+            return phases.uncorrected("maxwell", SWITCHED_OFF)
         if not (coefficients := stated_coefficients(header)):
-            return phases.recorded("maxwell", reason="the header has no coefficients")
-        lying = header.text("measurementInformation/patientPosition").upper()
+            return phases.uncorrected("maxwell", "the header has no coefficients")
         if len(phases.values_rad) > 1:
-            reason = "the layout of the coefficients is known only for two encodings"
-        elif lying not in MAGNET_AXES or not acquired.has_orientation:
-            reason = "the header does not say how the patient lies in the magnet"
-        else:
-            affine, shape = acquired.geometry.affine(phases.signal.shape), phases.signal.shape
-            position_mm = np.tensordot(affine[:3], [*np.indices(shape)[::-1], np.ones(shape)], 1)
-            _add(phases, maxwell_correction_rad(coefficients, position_mm, lying)[None].astype(np.float32))
-            return phases.recorded("maxwell", coefficients=coefficients[:4])
-        self.context.notes.append(f"Maxwell terms are left to the background fit: {reason}")
-        return phases.recorded("maxwell", reason=reason)
+            return self._left_to_fit(phases, "the layout of the coefficients is known only for two encodings")
+        patient_position = header.text("measurementInformation/patientPosition").upper()
+        if patient_position not in MAGNET_AXES or not acquired.has_orientation:
+            return self._left_to_fit(phases, "the header does not say how the patient lies in the magnet")
+        shape = phases.signal.shape
+        position_mm = voxel_positions_mm(acquired.geometry.affine(shape), shape)
+        offset_rad = maxwell_correction_rad(coefficients, position_mm, patient_position)
+        return phases.corrected(
+            MaxwellCorrection(coefficients=coefficients[:TERMS]),
+            values_rad=_with_offset(phases.values_rad, offset_rad[None].astype(np.float32)),
+        )
+
+    @staticmethod
+    def _left_to_fit(phases: Phases, reason: str) -> Phases:
+        return phases.uncorrected("maxwell", reason).noted(f"Maxwell terms are left to the background fit: {reason}")
 
 
-class CorrectBackground(Correction):
+class CorrectBackground(CorrectionStep):
+    """Subtract the smooth phase that static tissue shows."""
+
     settings = ("background",)
 
     def correct(self, phases: Phases) -> Phases:
         order = self.context.settings.background
-        if isinstance(order, str):
-            return phases.recorded("background", reason=SWITCHED_OFF)
-        static, mean_rad = static_tissue(phases.values_rad, phases.signal), phases.values_rad.mean(1)
+        if order == "off":
+            return phases.uncorrected("background", SWITCHED_OFF)
+        static = static_tissue(phases.values_rad, phases.signal)
         if phases.values_rad.shape[1] < MIN_FRAMES:
-            fit: object = f"static tissue cannot be told from flow in under {MIN_FRAMES} frames"
-        else:
-            fit = fit_background(mean_rad, static, phases.signal, order)
-        if not isinstance(fit, Background):
-            self.context.warnings.append(f"the background phase was not corrected: {fit}")
-            return phases.recorded("background", reason=fit, static_voxels=int(static.sum()))
-        _add(phases, -fit.offset_rad)
-        before, after = (
-            np.median(phases.acquired.encoding.cm_s_per_rad @ each[:, static], 1).tolist()
-            for each in (mean_rad, mean_rad - fit.offset_rad)
+            return self._unfitted(
+                phases, static, f"static tissue cannot be told from flow in under {MIN_FRAMES} frames"
+            )
+        mean_rad = phases.values_rad.mean(1)
+        fit = fit_background(mean_rad, static, phases.signal, order)
+        if isinstance(fit, str):
+            return self._unfitted(phases, static, fit)
+
+        def static_velocity_cm_s(values_rad: np.ndarray) -> list[float]:
+            return np.median(phases.acquired.encoding.cm_s_per_rad @ values_rad[:, static], 1).tolist()
+
+        record = BackgroundCorrection(
+            order=fit.order,
+            static_voxels=int(static.sum()),
+            before_cm_s=static_velocity_cm_s(mean_rad),
+            after_cm_s=static_velocity_cm_s(mean_rad - fit.offset_rad),
         )
-        return phases.recorded(
-            "background", order=fit.order, static_voxels=int(static.sum()), before_cm_s=before, after_cm_s=after
-        )
+        return phases.corrected(record, values_rad=_with_offset(phases.values_rad, -fit.offset_rad))
+
+    @staticmethod
+    def _unfitted(phases: Phases, static: np.ndarray, reason: str) -> Phases:
+        phases = phases.uncorrected("background", reason, static_voxels=int(static.sum()))
+        return phases.warned(f"the background phase was not corrected: {reason}")
 
 
-class UnwrapPhase(Correction):
-    """By continuity, and by the redundant encodings of five-point and dual-VENC scans."""
+class UnwrapPhase(CorrectionStep):
+    """Undo phase wraps by continuity, and by the redundant encodings of five-point and dual-VENC scans."""
 
     settings = ("unwrap",)
 
     def correct(self, phases: Phases) -> Phases:
         if not self.context.settings.unwrap:
-            return phases.recorded("unwrap", reason=SWITCHED_OFF)
-        values, signal = phases.values_rad, phases.signal
+            return phases.uncorrected("unwrap", SWITCHED_OFF)
+        values, signal = owned(phases.values_rad), phases.signal
         coarser = phases.acquired.encoding.coarser_rows()
         wraps = np.zeros(values.shape, np.int8)
 
@@ -135,4 +165,4 @@ class UnwrapPhase(Correction):
             for row, turns in enumerate(turns_from_spare_equation(values) * signal):
                 add(row, turns)
         share = int(np.count_nonzero(wraps.any(0))) / max(1, len(phases.magnitude) * int(signal.sum()))
-        return replace(phases, wraps=wraps if share else None).recorded("unwrap", share=share)
+        return phases.corrected(Unwrapping(share=share), values_rad=values, wraps=wraps if share else None)

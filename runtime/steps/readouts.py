@@ -113,7 +113,6 @@ class TransformReadouts(ReadoutStep):
         super().__init__(context)
         self._encoded, self._recon = context.header.spaces()
         self._is_mirrored, self._size = context.is_mirrored, 0
-        context.attributes["fourier"] = "mirrored" if self._is_mirrored else "standard"
 
     def _grid_size(self, symmetric_length: int, length: int) -> int:
         self._size = image_grid_size(self._encoded, self._recon, symmetric_length, length)
@@ -124,10 +123,9 @@ class TransformReadouts(ReadoutStep):
 
     def finish(self) -> tuple[()]:
         """Separate reference lines are shorter, but have the image data's field of view."""
-        self.context.reference = [
-            transformed
-            for block in self.context.reference
-            if self._size
-            for transformed in in_image_space(block, lambda *_: self._size, self._recon.matrix[0], self._is_mirrored)
-        ]
+        blocks, width = self.context.reference, self._recon.matrix[0]
+        self.context.reference = []
+        if self._size:  # Otherwise no image data has come.
+            for block in blocks:
+                self.context.reference += in_image_space(block, lambda *_: self._size, width, self._is_mirrored)
         return ()

@@ -10,6 +10,8 @@ import numpy as np
 import scipy.fft
 from threadpoolctl import threadpool_limits
 
+from flowinfer.runtime.data.records import Remarks, Solution
+from flowinfer.runtime.data.series import Images, Scan
 from flowinfer.runtime.engines.model import Model, choose_engine, load_model
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.settings import CG_SENSE, ZERO_FILLED, Settings
@@ -17,9 +19,11 @@ from flowinfer.runtime.solve.coil_maps import estimate_maps, has_calibration
 from flowinfer.runtime.solve.residual import POOR_FIT, Fit, relative_residual, require_sound
 from flowinfer.runtime.solve.solvers import BASELINES, Learned, Solver, check_baseline_engine
 from flowinfer.runtime.solve.tiles import Tile
-from flowinfer.runtime.steps.base import Images, Scan, Step
+from flowinfer.runtime.steps.base import Step
 from flowinfer.runtime.system.machine import core_count, free_bytes, require_memory
 
+HEADROOM = 1e5
+"""The angiogram multiplies the magnitude by a speed in cm/s, and must still fit single precision."""
 _SOLVING = threading.Lock()
 """One scan already fills the cores, and the limit on BLAS threads is the whole process's, so scans take turns."""
 
@@ -37,58 +41,62 @@ class Reconstruct(Step):
             choose_engine(model, settings.engine, lambda engine: engine.warm(), lambda reason: None)
 
     def process(self, scan: Scan) -> Iterator[Images]:
-        context = self.context
         if scan.maps is None and not has_calibration(scan.sampling):
             raise FlowError(
                 "the same regular lines are skipped in every frame and there are no usable reference lines, "
                 "so coil maps cannot be estimated; supply them with --coil-maps"
             )
-        solver = self._choose_solver(scan)
+        notes: list[str] = []
+        warnings: list[str] = []
+        solver = self._choose_solver(scan, notes, warnings)
         with _SOLVING, threadpool_limits(1, user_api="blas"):
             if scan.maps is None and scan.sampling.shape[2] == 1:  # For the whole slice, however it is cut up.
-                scan = replace(scan, maps=estimate_maps(scan.samples.swapaxes(1, 2), scan.sampling))
+                scan = replace(scan, maps=np.moveaxis(estimate_maps(scan.samples.T, scan.sampling), 0, -1))
             images, fits = self._solve(scan, solver)
         residual = relative_residual(fits)
         if residual > POOR_FIT and solver.name != ZERO_FILLED:
-            context.warnings.append(
+            warnings.append(
                 f"the images leave a data residual of {residual:.2f}: the scan is very noisy, or its samples or coil "
                 "maps do not belong together"
             )
-        attributes = {
-            "model": solver.name,
-            "model_sha256": solver.sha256,
-            "model_trained_on": solver.trained_on,
-            "model_outside_range": solver.outside_range,
-            "engine": solver.engine,
-            "rate": scan.sampling.rate,
-            "data_residual": residual,
-        }
-        yield Images(images, scan.scale, scan.acquired, attributes)
+        solution = Solution(
+            model=solver.name,
+            model_sha256=solver.sha256,
+            model_trained_on=solver.trained_on,
+            model_outside_range=solver.outside_range,
+            engine=solver.engine,
+            rate=scan.sampling.rate,
+            data_residual=residual,
+        )
+        peak = max(float(np.abs(images[frame]).max()) for frame in np.ndindex(images.shape[:2]))
+        if not peak * scan.scale * HEADROOM < np.finfo(np.float32).max.item():
+            raise FlowError("the images are too large for single precision; scale the raw data down")
+        images *= scan.scale
+        remarks = scan.remarks + Remarks(notes=tuple(notes), warnings=tuple(warnings))
+        yield Images(images, scan.acquired, solution, remarks)
 
-    def _choose_solver(self, scan: Scan) -> Solver:
+    def _choose_solver(self, scan: Scan, notes: list[str], warnings: list[str]) -> Solver:
         context, sampling, name = self.context, scan.sampling, self.context.settings.model
-        readout, _, coils = scan.samples.shape
+        _, coils, readout = scan.samples.shape
         if model := _model(context.settings):
             reason = model.info.unsuited_because(sampling.shape[1], sampling.rate)
             if not reason or name != "default":
-                solver = Learned(sampling, readout, coils, model, context.settings.engine, context.notes.append)
+                solver = Learned(sampling, readout, coils, model, context.settings.engine, notes.append)
                 if solver.outside_range:
-                    context.warnings.append(f"the velocities are not reliable: {solver.outside_range}")
+                    warnings.append(f"the velocities are not reliable: {solver.outside_range}")
                 if model.info.caution:
-                    context.warnings.append(model.info.caution)
+                    warnings.append(model.info.caution)
                 return solver
             if context.settings.engine != "auto":  # A named engine that is missing is an error even here.
                 model.engine(context.settings.engine)
-            context.notes.append(f"CG-SENSE was used, not the learned model: {reason}")
+            notes.append(f"CG-SENSE was used, not the learned model: {reason}")
             name = CG_SENSE
         if sampling.rate > max(1.05, {CG_SENSE: coils, ZERO_FILLED: 1}.get(name, math.inf)):
-            context.warnings.append(
-                f"{name} cannot undo R = {sampling.rate:.1f} with {coils} coil(s); the images are aliased"
-            )
+            warnings.append(f"{name} cannot undo R = {sampling.rate:.1f} with {coils} coil(s); the images are aliased")
         return BASELINES[name](sampling, readout, coils)
 
     def _solve(self, scan: Scan, solver: Solver) -> tuple[np.ndarray, list[Fit]]:
-        tiles, shape = solver.tiles, (*scan.sampling.shape, len(scan.samples))
+        tiles, shape = solver.tiles, scan.image_shape
         # The images are later joined by magnitude and velocity, which are as large again.
         result_bytes, slab_bytes = 16 * math.prod(shape), tiles[0].width * solver.plane_bytes()
         require_memory(result_bytes + slab_bytes, "reconstructing this scan")
@@ -103,7 +111,10 @@ class Reconstruct(Step):
 
         def solve(batch: Sequence[Tile]) -> list[tuple[np.ndarray, Fit]]:
             parts = [
-                (np.ascontiguousarray(scan.samples[x].swapaxes(1, 2)), None if scan.maps is None else scan.maps[x])
+                (
+                    np.ascontiguousarray(scan.samples[..., x].T),
+                    None if scan.maps is None else np.ascontiguousarray(np.moveaxis(scan.maps[..., x], -1, 0)),
+                )
                 for x in (tile.read for tile in batch)
             ]
             with scipy.fft.set_workers(threads):

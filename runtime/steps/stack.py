@@ -7,11 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from flowinfer.runtime.data.result import Result
+from flowinfer.runtime.data.records import Reading, Solution
+from flowinfer.runtime.data.result import STORED_ARRAYS, Result, remarks_on_scan
 from flowinfer.runtime.steps.base import Context, Step
 
 STACK_TOLERANCE = 0.05
-"""Of the distance between slices."""
+"""A slice may lie off its place in the stack by this share of the distance between slices."""
+MIN_SPACING_MM = 0.01
+"""Slices that are closer than this lie at the same place."""
+STAMP_TOLERANCE_MS = 5
+"""The slices' frame times may differ by half a frame, and by this much for the rounding of time stamps."""
 
 
 class StackSlices(Step):
@@ -25,65 +30,62 @@ class StackSlices(Step):
         self._held: list[Result] = []
 
     def process(self, result: Result) -> Iterator[Result]:
-        if "slice" in result.attributes["series"]:
+        if "slice" in result.reading.series:
             self._held.append(result)
         else:
             yield result
 
     def finish(self) -> Iterator[Result]:
-        def others(result: Result) -> list[tuple[str, int]]:
-            return [item for item in result.attributes["series"].items() if item[0] != "slice"]
-
-        for counters, group in groupby(sorted(self._held, key=others), others):
-            slices = sorted(group, key=lambda each: each.affine[:3, 3] @ each.affine[:3, 2] / each.voxel_mm[2])
-            if (affine := _stack_affine(slices)) is None:
-                self.context.notes.append(
-                    "the slices are not one evenly spaced, equally timed stack, so each is a result"
-                )
-                yield from slices
-            else:
+        for counters, group in groupby(sorted(self._held, key=_other_counters), _other_counters):
+            slices = sorted(group, key=lambda each: each.affine[:3, 3] @ _normal(each))
+            if (affine := _stack_affine(slices)) is not None:
                 yield _stacked(slices, affine, dict(counters))
+                continue
+            for each in slices:
+                yield each.noted("the slices are not one evenly spaced, equally timed stack, so each is a result")
+
+
+def _other_counters(result: Result) -> list[tuple[str, int]]:
+    return [(name, value) for name, value in result.reading.series.items() if name != "slice"]
+
+
+def _normal(result: Result) -> np.ndarray:
+    return result.affine[:3, 2] / result.voxel_mm[2]
 
 
 def _stack_affine(slices: Sequence[Result]) -> np.ndarray | None:
-    first = slices[0]
-    affine, normal = first.affine.copy(), first.affine[:3, 2] / first.voxel_mm[2]
-    spacing_mm = (slices[-1].affine[:3, 3] - affine[:3, 3]) @ normal / max(1, len(slices) - 1)
-    if len(first.mask) > 1 or spacing_mm < 0.01:
+    """Return the affine of the stack, or None if the slices form none."""
+    first, last = slices[0], slices[-1]
+    spacing_mm = (last.affine[:3, 3] - first.affine[:3, 3]) @ _normal(first) / max(1, len(slices) - 1)
+    if len(first.mask) > 1 or spacing_mm < MIN_SPACING_MM:
         return None
-    affine[:3, 2] = spacing_mm * normal
+    affine = first.affine.copy()
+    affine[:3, 2] = spacing_mm * _normal(first)
     for number, each in enumerate(slices):
         if (
             each.images.shape != first.images.shape
             or not np.allclose(each.affine[:3, :3], first.affine[:3, :3], atol=1e-3)
             or np.linalg.norm(each.affine[:3, 3] - affine[:3] @ (0, 0, number, 1)) > STACK_TOLERANCE * spacing_mm
-            or np.abs(each.times_ms - first.times_ms).max() > first.frame_ms / 2 + 5
+            or np.abs(each.times_ms - first.times_ms).max() > first.frame_ms / 2 + STAMP_TOLERANCE_MS
         ):
             return None
     return affine
 
 
 def _stacked(slices: Sequence[Result], affine: np.ndarray, series: dict[str, int]) -> Result:
-    first, records = slices[0], [each.attributes for each in slices]
-    arrays: dict[str, Any] = {
-        name: np.concatenate([getattr(each, name) for each in slices], -3)
-        for name in ("images", "magnitude", "mask", "velocity", "pcmra")
-    }
-    if any(each.wraps is not None for each in slices):
-        none = np.zeros(first.images[1:].shape, np.int8)
-        arrays["wraps"] = np.concatenate([none if each.wraps is None else each.wraps for each in slices], -3)
-    attributes = first.attributes | {
-        "series": series,
-        "rate": max(each["rate"] for each in records),
-        "data_residual": max(each["data_residual"] for each in records),
-        "checks": max((each["checks"] for each in records), key=lambda checks: checks.get("peak_cm_s", 0)),
-        "corrections": [entry | {"z": z} for z, each in enumerate(records) for entry in each["corrections"]],
-    }
+    arrays: dict[str, Any] = {}
+    for name, entry in STORED_ARRAYS.items():
+        parts = [getattr(each, name) for each in slices]
+        if present := [part for part in parts if part is not None]:
+            filled = [np.zeros_like(present[0]) if part is None else part for part in parts]
+            arrays[name] = entry.metadata["over_slices"](filled)
+    arrays["affine"] = affine
     return replace(
-        first,
+        slices[0],
         **arrays,
-        affine=affine,
-        times_ms=np.mean([each.times_ms for each in slices], 0),
-        velocity_noise_cm_s=np.fmax.reduce([each.velocity_noise_cm_s for each in slices]),
-        attributes=attributes,
+        reading=Reading.over_slices([each.reading for each in slices]).changed(series=series),
+        solution=Solution.over_slices([each.solution for each in slices]),
+        corrections=tuple(entry.changed(z=z) for z, each in enumerate(slices) for entry in each.corrections),
+        checks=max((each.checks for each in slices), key=lambda checks: checks.peak_cm_s or 0),
+        remarks=remarks_on_scan(slices),
     )

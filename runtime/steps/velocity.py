@@ -1,122 +1,121 @@
 """Steps that decode the velocity, and check it."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import replace
 from importlib.metadata import version
 
 import numpy as np
 
+from flowinfer.runtime.data.encoding import VelocityEncoding
+from flowinfer.runtime.data.ownership import owned
+from flowinfer.runtime.data.records import Provenance, Remarks
 from flowinfer.runtime.data.result import Result
-from flowinfer.runtime.errors import FlowError
+from flowinfer.runtime.data.series import Acquired, Phases
 from flowinfer.runtime.flow.direction_check import check_directions
-from flowinfer.runtime.steps.base import Phases, Step
+from flowinfer.runtime.flow.velocity_noise import velocity_noise_cm_s
+from flowinfer.runtime.steps.base import Step
 
 PEAK_VOXELS = 10
 """The peak in the checks is that of the tenth fastest voxel, so that single outliers do not set it."""
-NOISE_VOXELS = 30_000
 
 
 class DecodeVelocity(Step):
-    """Velocity in patient axes, its noise, and the angiogram."""
+    """Turn phases into velocity along the patient's axes, with its noise and the angiogram."""
 
     takes, gives = Phases, Result
     activity = "velocity"
 
     def process(self, phases: Phases) -> Iterator[Result]:
-        context, images, acquired, magnitude = self.context, phases.images, phases.acquired, phases.magnitude
-        encoding, signal = acquired.encoding, phases.signal
-        if not float(magnitude.max()) * 1e5 * images.scale < np.finfo(np.float32).max.item():
-            raise FlowError("the images are too large for single precision; scale the raw data down")
-        matrix = encoding.cm_s_per_rad.astype(np.float32)
-        # The phases are not needed again, and there are at least as many of them as components.
-        velocity, energy = phases.values_rad[: len(matrix)], np.zeros(signal.shape, np.float32)
-        for frame in range(len(magnitude)):
-            velocity[:, frame] = np.tensordot(matrix, phases.values_rad[:, frame], 1)
-            energy += np.square(velocity[:, frame] * magnitude[frame]).sum(0)
-        images.values[...] *= images.scale
-        magnitude *= images.scale
-
-        settings = context.settings.as_record()
-        if encoding.directions:
-            settings |= {"venc": list(encoding.venc_cm_s), "directions": list(encoding.directions)}
-        attributes = context.attributes | images.attributes
-        attributes |= {
-            "flowinfer_version": version("flowinfer"),
-            "slice_thickness_mm": acquired.geometry.voxel_mm[2],
-            "series": acquired.series,
-            "settings": settings,
-            "corrections": list(phases.corrections),
-            "checks": {},
-        }
+        acquired, encoding = phases.acquired, phases.acquired.encoding
+        velocity = _decoded(phases.values_rad, encoding.cm_s_per_rad.astype(np.float32))
         yield Result(
-            images=images.values,
-            magnitude=magnitude,
-            mask=signal,
+            images=phases.images.values,
+            magnitude=phases.magnitude,
+            mask=phases.signal,
+            affine=acquired.geometry.affine(phases.signal.shape),
+            times_ms=acquired.times_ms,
             velocity=velocity,
             directions=encoding.components,
             velocity_range_cm_s=encoding.range_cm_s,
-            velocity_noise_cm_s=_noise_cm_s(velocity, signal),
-            pcmra=np.sqrt(energy / len(magnitude)) * np.float32(images.scale),
-            affine=acquired.geometry.affine(signal.shape),
-            times_ms=acquired.times_ms,
-            attributes=attributes | {"notes": context.notes, "warnings": context.warnings},
+            velocity_noise_cm_s=velocity_noise_cm_s(velocity, phases.signal),
+            pcmra=_angiogram(velocity, phases.magnitude),
             wraps=phases.wraps,
+            provenance=self._provenance(encoding),
+            reading=acquired.reading,
+            solution=phases.images.solution,
+            corrections=phases.corrections,
+            remarks=self.context.remarks + phases.remarks,
             acquired=acquired,
-            header=context.header,
+            header=self.context.header,
+        )
+
+    def _provenance(self, encoding: VelocityEncoding) -> Provenance:
+        settings = self.context.settings
+        record = settings.as_record()
+        if encoding.directions:
+            record |= {"venc": list(encoding.venc_cm_s), "directions": list(encoding.directions)}
+        return Provenance(
+            flowinfer_version=version("flowinfer"),
+            settings=record,
+            setting_origins={name: str(origin) for name, origin in settings.origins.items()},
         )
 
 
-def _noise_cm_s(velocity: np.ndarray, signal: np.ndarray) -> np.ndarray:
-    """The larger of two scatters: from frame to frame in all tissue, and along the readout in blood at its slowest.
+def _decoded(phases_rad: np.ndarray, cm_s_per_rad: np.ndarray) -> np.ndarray:
+    """Return the velocity ``(D, T, Z, Y, X)``, in the memory of ``phases_rad (V - 1, T, Z, Y, X)`` if that is ours."""
+    # There are at least as many phases as components, and a frame's phases are not needed again.
+    velocity = owned(phases_rad[: len(cm_s_per_rad)])
+    for frame in range(phases_rad.shape[1]):
+        velocity[:, frame] = np.tensordot(cm_s_per_rad, phases_rad[:, frame], 1)
+    return velocity
 
-    A learned model leaves almost none of the first kind, so that alone would flatter it.
-    """
 
-    def deviation(curvature: np.ndarray) -> np.ndarray:
-        """Of the values whose second differences these ``(D, n)`` are; the median leaves real structure out."""
-        return np.median(np.abs(curvature), 1) / (0.6745 * 6**0.5) if curvature.size else np.full(len(velocity), np.nan)
-
-    if not len(velocity) or not signal.any():
-        return np.full(len(velocity), np.nan)
-    points = np.nonzero(signal)
-    some = tuple(axis[:: 1 + len(axis) // NOISE_VOXELS] for axis in points)
-    series = velocity[:, :, some[0], some[1], some[2]]
-    curvature = np.diff(series, 2, axis=1)
-    # Dim voxels swing too, but not smoothly.
-    swing = np.ptp(series, axis=1).max(0) * (
-        np.square(curvature).sum((0, 1)) < 2 * series.shape[1] * series.var(1).sum(0)
-    )
-    is_blood = (swing > 0.3 * swing.max()) & (some[2] > 0) & (some[2] < signal.shape[2] - 1)
-    z, y, x = (axis[is_blood] for axis in some)
-    slowest = velocity[:, np.square(series[..., is_blood]).sum((0, 2)).argmin()]
-    in_blood = deviation(slowest[:, z, y, x - 1] - 2 * slowest[:, z, y, x] + slowest[:, z, y, x + 1])
-    return np.fmax(deviation(curvature.reshape(len(series), -1)), in_blood)
+def _angiogram(velocity: np.ndarray, magnitude: np.ndarray) -> np.ndarray:
+    """Return the PC-MRA ``(Z, Y, X)``: the root mean square over the frames of magnitude times speed."""
+    peak = magnitude.max() or np.float32(1)  # Squares on the raw data's scale could overflow.
+    energy = np.zeros(magnitude.shape[1:], np.float32)
+    for frame in range(len(magnitude)):
+        energy += np.square(velocity[:, frame] * (magnitude[frame] / peak)).sum(0)
+    return np.sqrt(energy / len(magnitude)) * peak
 
 
 class CheckVelocity(Step):
-    """The peak against the VENC, and the divergence test of the stated directions."""
+    """Compare the peak with the VENC, and test the stated directions by the divergence of the flow."""
 
     takes = gives = Result
     activity = "checks"
 
     def process(self, result: Result) -> Iterator[Result]:
-        acquired, checks = result.acquired, result.attributes["checks"]
-        if acquired and len(result.velocity):
-            fastest = np.maximum(result.velocity.max(1), -result.velocity.min(1))[:, result.mask]
-            peaks = np.sort(fastest, 1)[:, -PEAK_VOXELS:][:, :1].max(1, initial=0)
-            checks |= {
-                "peak_cm_s": float(peaks.max()),
-                "peak_over_venc": float(peaks.max() / max(acquired.encoding.venc_cm_s)),
-            }
-        if acquired and acquired.has_orientation:
-            stated, axes = acquired.encoding.directions, acquired.geometry.axes
-            if check := check_directions(result.velocity, result.mask, result.affine, stated, axes):
-                checks["divergence"] = asdict(check) | {"is_suspect": check.is_suspect}
-                if check.is_suspect:
-                    self.context.warnings.insert(
-                        0,
-                        f"THE DIRECTIONS ARE PROBABLY WRONG: --directions {check.best_other}, or its reversal, gives a "
-                        f"divergence of {check.best_other_per_s:.1f} /s, and the stated {','.join(stated)} "
-                        f"{check.stated_per_s:.1f} /s",
-                    )
+        if (acquired := result.acquired) and len(result.velocity):
+            for name, check in (("peak velocity", _with_peak), ("directions", _with_divergence)):
+                try:
+                    result = check(result, acquired)
+                except Exception as error:  # A fault in a check must not cost a finished reconstruction.
+                    result = result.warned(f"the {name} could not be checked ({type(error).__name__})")
         yield result
+
+
+def _with_peak(result: Result, acquired: Acquired) -> Result:
+    fastest = np.maximum(result.velocity.max(1), -result.velocity.min(1))[:, result.mask]
+    top = np.sort(fastest, 1)[:, -PEAK_VOXELS:]
+    peak_cm_s = float(top[:, 0].max()) if top.size else 0.0
+    checks = result.checks.changed(peak_cm_s=peak_cm_s, peak_over_venc=peak_cm_s / max(acquired.encoding.venc_cm_s))
+    return replace(result, checks=checks)
+
+
+def _with_divergence(result: Result, acquired: Acquired) -> Result:
+    if not acquired.has_orientation:
+        return result
+    stated = acquired.encoding.directions
+    check = check_directions(result.velocity, result.mask, result.affine, stated, acquired.geometry.axes)
+    if check is None:
+        return result
+    result = replace(result, checks=result.checks.changed(divergence=check))
+    if not check.is_suspect:
+        return result
+    warning = (
+        f"THE DIRECTIONS ARE PROBABLY WRONG: --directions {check.best_other}, or its reversal, gives a divergence of "
+        f"{check.best_other_per_s:.1f} /s, and the stated {','.join(stated)} {check.stated_per_s:.1f} /s"
+    )
+    # It matters more than any other warning, so it comes first.
+    return replace(result, remarks=Remarks(warnings=(warning,)) + result.remarks)

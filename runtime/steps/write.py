@@ -25,6 +25,5 @@ class WriteFiles(Step):
     def process(self, result: Result) -> Iterator[Result]:
         with explained("cannot make a folder for the result's files", OSError):
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        write_outputs(result, self._folder / result.series_name, self._formats)
-        self.context.notes.append(f"the files are in the folder {self._folder.name}")
-        yield result
+        write_outputs(result.remarked(self.context.remarks), self._folder / result.series_name, self._formats)
+        yield result.noted(f"the files are in the folder {self._folder.name}")

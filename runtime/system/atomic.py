@@ -11,7 +11,7 @@ from flowinfer.runtime.errors import FlowError, explained
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of ``path`` if the block ends without an error."""
+    """Yield a path to write to, which takes the place of ``path`` if the block ends without an error."""
     partial = path.with_name(f".partial-{secrets.token_hex(6)}{path.suffix}")
     # HDF5 reports a full disk as RuntimeError when it closes a file.
     with explained(f"cannot write {path}", OSError, RuntimeError):

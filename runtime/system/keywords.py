@@ -12,7 +12,7 @@ from flowinfer.runtime.errors import FlowError, quoted, unknown_name
 def checked_keywords(
     function: Callable[..., Any], values: Mapping[str, Any], kind: str = "option", also_valid: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """``values`` converted to the annotated types of the keyword-only parameters of ``function``."""
+    """Return ``values`` converted to the annotated types of the keyword-only parameters of ``function``."""
     signature = inspect.signature(function, eval_str=True)
     parameters = [each for each in signature.parameters.values() if each.kind is each.KEYWORD_ONLY]
     types = {each.name: each.annotation for each in parameters}

@@ -16,11 +16,13 @@ def core_count() -> int:
 
 
 def free_bytes() -> int:
-    """The least that the machine, a container's limit and the process's own limit leave."""
+    """Return the least memory that the machine, a container's limit and the process's own limit leave."""
     free = [psutil.virtual_memory().available]
     with contextlib.suppress(OSError, ValueError):  # There is no such file, or it says "max".
-        limit, usage = (CGROUP / "memory.max").read_text(), (CGROUP / "memory.stat").read_text().split()
-        free.append(int(limit) - int(usage[usage.index("anon") + 1]))
+        usage = (CGROUP / "memory.stat").read_text().split()
+        # Only anonymous memory counts as used, since the file cache gives way.
+        used_bytes = int(usage[usage.index("anon") + 1])
+        free.append(int((CGROUP / "memory.max").read_text()) - used_bytes)
     process = psutil.Process()
     if hasattr(process, "rlimit") and (limit_bytes := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
         free.append(limit_bytes - process.memory_info().vms)

@@ -10,7 +10,7 @@ from pydicom.uid import RE_VALID_UID, ExplicitVRLittleEndian, MRImageStorage, ge
 from pydicom.valuerep import format_number_as_ds
 
 from flowinfer.runtime.data.result import Result
-from flowinfer.runtime.writers.series import LARGEST_PIXEL, Series, comments, stored_series
+from flowinfer.runtime.writers.series import LARGEST_PIXEL, ImageSeries, comments, stored_series
 
 TEXTS = {
     "PatientName": ("subjectInformation/patientName", 64),
@@ -24,7 +24,7 @@ TEXTS = {
     "ManufacturerModelName": ("acquisitionSystemInformation/systemModel", 64),
     "InstitutionName": ("acquisitionSystemInformation/institutionName", 64),
 }
-"""Where each comes from, and the most bytes that it may have."""
+"""Each text has its place in the header, and the most bytes that DICOM allows it."""
 PATTERNS = {
     "PatientBirthDate": ("subjectInformation/patientBirthdate", r"(\d{4})-?(\d\d)-?(\d\d)"),
     "PatientSex": ("subjectInformation/patientGender", r"([MFO])"),
@@ -37,7 +37,9 @@ PATTERNS = {
 }
 """Values that do not match stay empty."""
 FIRST_SERIES_NUMBER = 901
-"""Clear of the scanner's own series in the same study."""
+"""This keeps clear of the scanner's own series in the same study."""
+MAX_COMMENT_BYTES = 10240
+MAX_UID_LENGTH = 64
 
 
 def write_dicom(result: Result, folder: Path) -> None:
@@ -59,11 +61,12 @@ def write_dicom(result: Result, folder: Path) -> None:
 
 
 def _decimals(*values: float) -> list[str]:
+    """Return decimal strings. Adding 0 turns a negative zero into a plain one."""
     return [format_number_as_ds(round(float(value), 9) + 0.0) for value in values]
 
 
 def _plain(text: str, most_bytes: int) -> str:
-    """A backslash would start another value."""
+    """Return text that DICOM takes as one value: no control characters, and no backslash, which starts another."""
     return re.sub(r"[\x00-\x1f\x7f]", " ", text).replace("\\", "/").encode()[:most_bytes].decode(errors="ignore")
 
 
@@ -72,15 +75,16 @@ def _shared(result: Result) -> Dataset:
         return result.header.text(path) if result.header else ""
 
     def uid(path: str) -> str:
-        """One that is missing is made from the measurement, so that the results of a scan stay together."""
-        if len(text := stated(path)) <= 64 and re.fullmatch(RE_VALID_UID, text):
+        """Return the header's UID. A missing one is made from the measurement, to keep its results together."""
+        if len(text := stated(path)) <= MAX_UID_LENGTH and re.fullmatch(RE_VALID_UID, text):
             return text
         measurement = stated("measurementInformation/measurementID")
         known = [path, measurement, *map(stated, ("subjectInformation/patientID", "studyInformation/studyDate"))]
         return generate_uid(entropy_srcs=known) if all(known) else generate_uid(None)
 
     image = Dataset()
-    image.SpecificCharacterSet, image.SOPClassUID, image.Modality = "ISO_IR 192", MRImageStorage, "MR"
+    image.SpecificCharacterSet = "ISO_IR 192"  # UTF-8.
+    image.SOPClassUID, image.Modality = MRImageStorage, "MR"
     for keyword, (path, most_bytes) in TEXTS.items():
         setattr(image, keyword, _plain(stated(path), most_bytes))
     for keyword, (path, pattern) in PATTERNS.items():
@@ -89,39 +93,42 @@ def _shared(result: Result) -> Dataset:
     image.StudyInstanceUID = uid("studyInformation/studyInstanceUID")
     image.FrameOfReferenceUID = uid("measurementInformation/frameOfReferenceUID")
     image.ContentDate, image.ContentTime = datetime.now().strftime("%Y%m%d %H%M%S").split()
-    image.SoftwareVersions = f"flowinfer {result.attributes['flowinfer_version']}"
-    image.ImageComments = _plain("; ".join(comments(result)), 10240)
+    image.SoftwareVersions = f"flowinfer {result.provenance.flowinfer_version}"
+    image.ImageComments = _plain("; ".join(comments(result)), MAX_COMMENT_BYTES)
     image.AcquisitionNumber, image.PositionReferenceIndicator, image.Laterality = 1, "", ""
 
     frames, _, image.Rows, image.Columns = result.magnitude.shape
-    image.ScanningSequence, image.SequenceVariant, image.ScanOptions, image.EchoTrainLength = "GR", "NONE", "CG", ""
+    image.ScanningSequence = "GR"  # Gradient echo.
+    image.ScanOptions = "CG"  # Cardiac gating.
+    image.SequenceVariant, image.EchoTrainLength = "NONE", ""
     image.MRAcquisitionType = "2D" if result.acquired and result.acquired.sampling.shape[2] == 1 else "3D"
     image.CardiacNumberOfImages = image.NumberOfTemporalPositions = frames
-    image.NominalInterval = round(result.attributes.get("heartbeats", {}).get("median_ms", frames * result.frame_ms))
+    beats = result.reading.heartbeats
+    image.NominalInterval = round(beats.median_ms if beats else frames * result.frame_ms)
     image.ImageOrientationPatient = _decimals(*(result.affine[:3, :2] / result.voxel_mm[:2]).T.ravel())
     image.PixelSpacing = _decimals(*result.voxel_mm[1::-1])
-    image.SliceThickness = _decimals(result.attributes["slice_thickness_mm"])
+    image.SliceThickness = _decimals(result.reading.slice_thickness_mm)
     image.SpacingBetweenSlices = _decimals(result.voxel_mm[2])
     image.SamplesPerPixel, image.PhotometricInterpretation, image.PixelRepresentation = 1, "MONOCHROME2", 0
     image.BitsAllocated, image.BitsStored, image.HighBit = 16, 12, 11
     return image
 
 
-def _series_dataset(shared: Dataset, series: Series, number: int) -> Dataset:
+def _series_dataset(shared: Dataset, series: ImageSeries, number: int) -> Dataset:
     image = Dataset()
     image.update(shared)
     image.file_meta = FileMetaDataset()
     image.file_meta.MediaStorageSOPClassUID, image.file_meta.TransferSyntaxUID = MRImageStorage, ExplicitVRLittleEndian
-    image.SeriesInstanceUID, image.SeriesNumber, image.SeriesDescription = (
-        generate_uid(None),
-        number,
-        series.description,
-    )
+    image.SeriesInstanceUID = generate_uid(None)
+    image.SeriesNumber = number
+    image.SeriesDescription = series.description
     image.ImageType = ["DERIVED", "PRIMARY", "OTHER" if series.direction is None else "VELOCITY MAP"]
     image.WindowCenter, image.WindowWidth = series.window
     if series.direction is None:
         return image
-    image.RescaleIntercept, image.RescaleSlope, image.RescaleType = -series.range_cm_s, _decimals(series.slope), "cm/s"
+    image.RescaleIntercept = -series.range_cm_s
+    image.RescaleSlope = _decimals(series.slope)
+    image.RescaleType = "cm/s"
     image.PhaseContrast = "YES"
     image.MRVelocityEncodingSequence = [encoding := Dataset()]
     encoding.VelocityEncodingDirection = series.direction.tolist()

@@ -11,23 +11,23 @@ from ismrmrd.hdf5 import image_header_dtype
 from flowinfer.runtime.data.readouts import TICK_MS
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.readers.mrd_messages import CLOSE, Kind, Message
-from flowinfer.runtime.writers.series import Series, comments, stored_series
+from flowinfer.runtime.writers.series import ImageSeries, comments, stored_series
 
 FROM_READOUT = ("measurement_uid", "patient_table_position", "acquisition_time_stamp")
 SERIES_PER_RESULT = 10
 
 
 def image_messages(result: Result, number: int = 0) -> Iterator[Message]:
-    """``number`` counts the results of one scan, whose series must stay apart."""
+    """Yield one message for each image. ``number`` counts the results of one scan, whose series must stay apart."""
     frames, partitions, lines, readout = result.magnitude.shape
     axes = (result.affine[:3, :3] / result.voxel_mm).T
     head = np.zeros((), image_header_dtype)
     head["version"] = head["channels"] = 1
     head["data_type"] = ismrmrd.DATATYPE_USHORT
     head["matrix_size"] = (readout, lines, 1)
-    head["field_of_view"] = (*result.voxel_mm[:2] * (readout, lines), result.attributes["slice_thickness_mm"])
+    head["field_of_view"] = (*result.voxel_mm[:2] * (readout, lines), result.reading.slice_thickness_mm)
     head["read_dir"], head["phase_dir"], head["slice_dir"] = axes
-    head["repetition"] = result.attributes["series"].get("repetition", 0)
+    head["repetition"] = result.reading.series.get("repetition", 0)
     for component, series in enumerate(stored_series(result)):
         attributes = _meta(result, series, axes).serialize().encode()
         head["image_type"] = ismrmrd.IMTYPE_PHASE if component else ismrmrd.IMTYPE_MAGNITUDE
@@ -44,7 +44,7 @@ def image_messages(result: Result, number: int = 0) -> Iterator[Message]:
             yield Message(Kind.IMAGE, head.tobytes() + struct.pack("<Q", len(attributes)) + attributes + pixels)
 
 
-def _meta(result: Result, series: Series, axes: np.ndarray) -> ismrmrd.Meta:
+def _meta(result: Result, series: ImageSeries, axes: np.ndarray) -> ismrmrd.Meta:
     def texts(vector: np.ndarray) -> list[str]:
         return [str(part) for part in vector.tolist()]
 
@@ -72,13 +72,13 @@ def _meta(result: Result, series: Series, axes: np.ndarray) -> ismrmrd.Meta:
             VelocityUnits="cm/s",
             VelocityDirectionLPS=texts(series.direction),
         )
-    if len(series.axis_name) == 2:
+    if series.axis_name and not series.axis_name.startswith("oblique"):
         meta["FlowDirDisplay"] = "FLOW_DIR_{}_TO_{}".format(*series.axis_name)
     return meta
 
 
 def write_mrd_images(result: Result, folder: Path) -> None:
-    """An MRD stream of the images that a server would send."""
+    """Write an MRD stream of the images that a server would send."""
     with (folder / "flow.mrd").open("wb") as file:
         file.writelines(map(bytes, image_messages(result)))
         file.write(bytes(CLOSE))

@@ -25,19 +25,18 @@ def write_nifti(result: Result, folder: Path) -> None:
     _save(result, result.velocity, folder / "velocity.nii.gz", text, signs)
     directions = result.directions * signs[:, None] * LPS_TO_RAS + 0.0
     image_axes = LPS_TO_RAS[:, None] * result.affine[:3, :3] / result.voxel_mm
-    about = result.attributes
     sidecar = {
         "FormatVersion": FORMAT_VERSION,
         "Units": "cm/s",
         "CoordinateSystem": "RAS",
         "ComponentDirectionsRAS": directions.tolist(),
         "VelocityEncodingDirection": (directions @ image_axes).tolist(),
-        "Venc": about["settings"]["venc"],
+        "Venc": result.provenance.settings["venc"],
         "TriggerTime": result.times_ms.tolist(),
-        "Corrections": about["corrections"],
-        "Warnings": about["warnings"],
-        "Model": about["model"],
-        "SoftwareVersions": f"flowinfer {about['flowinfer_version']}",
+        "Corrections": [correction.as_plain() for correction in result.corrections],
+        "Warnings": result.remarks.warnings,
+        "Model": result.solution.model,
+        "SoftwareVersions": f"flowinfer {result.provenance.flowinfer_version}",
     }
     (folder / "velocity.json").write_text(json.dumps(sidecar, indent=2))
 
@@ -47,7 +46,7 @@ def ras_affine(result: Result) -> np.ndarray:
 
 
 def _save(result: Result, values: np.ndarray, path: Path, description: str, signs: np.ndarray | None = None) -> None:
-    """``values`` has X last, which is NIfTI's order on disk. With ``signs`` its first axis holds vector components."""
+    """Save ``values``, which has X last as NIfTI has on disk. With ``signs``, its first axis holds components."""
     header = nibabel.Nifti1Header()
     header.set_data_dtype(values.dtype)
     header.set_data_shape(values.shape[::-1])

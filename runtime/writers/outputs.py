@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from flowinfer.runtime.data.result import Result
 
 FORMATS = {
-    "h5": ("data.result:write_result", ("flow.h5",)),
+    "h5": ("writers.flow_h5:write_result", ("flow.h5",)),
     "nifti": (
         "writers.nifti:write_nifti",
         ("magnitude.nii.gz", "mask.nii.gz", "velocity.nii.gz", "velocity.json", "pcmra.nii.gz"),
@@ -27,13 +27,15 @@ FORMATS = {
     "vtk": ("writers.vtk:write_vtk", ("flow.pvd", "flow-vtk")),
     "submission": ("writers.submission:write_submission", ()),
 }
-"""Each one's writer, and the files and folders that it may make. A submission's are named by its case."""
+"""Each format has its writer, and the files and folders that it may make. A submission's are named by its case."""
 DEFAULT_FORMATS = "h5,nifti,report"
 
 
 def format_names(formats: str | Iterable[str]) -> list[str]:
     names = list(dict.fromkeys(name.lower() for name in split_list(formats)))
-    for name in names or [""]:
+    if not names:
+        raise unknown_name("format", "", FORMATS)
+    for name in names:
         if name not in FORMATS:
             raise unknown_name("format", name, FORMATS)
     return names

@@ -7,20 +7,28 @@ from matplotlib.figure import Figure
 
 from flowinfer.runtime.data.result import Result
 
+PANEL_WIDTH_IN = 3.4
+PANEL_HEIGHTS_IN = (1.5, 7)
+TITLES_IN, COLOUR_BAR_IN = 1.4, 1
+FADED_BELOW = 0.1
+"""Velocity is hidden below this share of the white magnitude, and fully shown from twice that."""
+
 
 def write_picture(result: Result, folder: Path) -> None:
     white, (frame, partition) = result.white_level(), result.strongest_flow()
     magnitude = result.magnitude[frame, partition] / white
     aspect = float(result.voxel_mm[1] / result.voxel_mm[0])
     panels = 1 + len(result.velocity)
-    height_in = np.clip(3.4 * aspect * magnitude.shape[0] / magnitude.shape[1], 1.5, 7) + 1.4
-    figure = Figure(figsize=(3.4 * panels + 1, float(height_in)), layout="constrained")
+    height_in = (
+        np.clip(PANEL_WIDTH_IN * aspect * magnitude.shape[0] / magnitude.shape[1], *PANEL_HEIGHTS_IN) + TITLES_IN
+    )
+    figure = Figure(figsize=(PANEL_WIDTH_IN * panels + COLOUR_BAR_IN, float(height_in)), layout="constrained")
     axes = figure.subplots(1, panels, squeeze=False)[0]
     axes[0].imshow(magnitude, cmap="gray", vmin=0, vmax=1, aspect=aspect)
     axes[0].set(title="magnitude", xlabel="read", ylabel="phase")
     # Phase is noise where there is no signal, so it fades out there.
-    opacity = np.clip(magnitude / 0.1 - 1, 0, 1)
-    limit = max(result.attributes["checks"].get("peak_cm_s", 0), result.velocity_range_cm_s.min(initial=1e5))
+    opacity = np.clip(magnitude / FADED_BELOW - 1, 0, 1)
+    limit = max(result.checks.peak_cm_s or 0, min(result.velocity_range_cm_s, default=0))
     for panel, name, component in zip(axes[1:], result.component_names(), result.velocity, strict=True):
         shown = panel.imshow(
             component[frame, partition], cmap="RdBu_r", vmin=-limit, vmax=limit, alpha=opacity, aspect=aspect
@@ -30,6 +38,6 @@ def write_picture(result: Result, folder: Path) -> None:
         figure.colorbar(shown, ax=axes[-1], label="cm/s", shrink=0.8)
     for panel in axes:
         panel.set(xticks=[], yticks=[])
-    about = f"frame {frame} ({result.times_ms[frame]:.0f} ms), z = {partition}, R = {result.attributes['rate']:.1f}"
-    figure.suptitle(f"{about}, {result.attributes['model']}", parse_math=False)
+    about = f"frame {frame} ({result.times_ms[frame]:.0f} ms), z = {partition}, R = {result.solution.rate:.1f}"
+    figure.suptitle(f"{about}, {result.solution.model}", parse_math=False)
     figure.savefig(folder / "flow.png", dpi=110)

@@ -10,8 +10,10 @@ from string import Template
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from PIL import Image
 
+from flowinfer.runtime.data.records import BackgroundCorrection, Correction, Unwrapping
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.solve.residual import POOR_FIT
 from flowinfer.runtime.writers.sampling_picture import sampling_picture
@@ -21,28 +23,38 @@ MAX_CINE_PIXELS = 4e7
 """Larger results show only every second, third, ... slice."""
 TIMES = " \N{MULTIPLICATION SIGN} "
 MAX_OFFSET_CM_S = 0.6
-HEAT = np.array([(0, 0, 4), (87, 16, 110), (188, 55, 84), (249, 142, 9), (252, 255, 164)])
+"""A smaller offset changes the cardiac output by under 5% (Gatehouse et al., JCMR 2010)."""
+MAX_REJECTED_BEATS = 0.2
+MAX_UNWRAPPED = 0.01
+"""Above these shares, rejected heartbeats and unwrapped voxels need the reader's attention."""
+SCALE_STEP_CM_S = 10
+ANGIOGRAM_WHITE_PERCENTILE = 99.8
+FADED_BELOW = 0.3
+"""Below this share of the white magnitude the speed is faded, as the phase of dim voxels is noise."""
+JPEG_BLOCK = 8
+MAX_SHEET_HEIGHT = 16000
+"""Browsers do not decode images that are much higher than this."""
+CORRECTION_TITLES = {"maxwell": "Maxwell terms", "background": "Static offset", "unwrap": "Unwrapping"}
 
 Row = tuple[str, str, bool]
 """A check's name, its finding, and whether that needs attention."""
 
 
 def write_report(result: Result, folder: Path) -> None:
-    about, (frame, partition) = result.attributes, result.strongest_flow()
-    limit_cm_s = max(10, int(np.ceil(about["checks"].get("peak_cm_s", 0) / 10) * 10))
+    frame, partition = result.strongest_flow()
+    limit_cm_s = SCALE_STEP_CM_S * max(1, int(np.ceil((result.checks.peak_cm_s or 0) / SCALE_STEP_CM_S)))
     page = Template(TEMPLATE.read_text("utf-8")).substitute(
         summary=escape(_summary(result)),
         warnings="".join(
-            f'<p class="warning" role="alert">{escape(_sentence(line))}</p>' for line in about["warnings"]
+            f'<p class="warning" role="alert">{escape(_sentence(line))}</p>' for line in result.remarks.warnings
         ),
-        notes="".join(f"<li>{escape(_sentence(line))}</li>" for line in about["notes"]),
+        notes="".join(f"<li>{escape(_sentence(line))}</li>" for line in result.remarks.notes),
         checks="".join(
             f'<tr class="{"look" if look else "fine"}"><th>{escape(name)}</th><td>{escape(text)}</td></tr>'
             for name, text, look in _checks(result)
         ),
         settings="".join(
-            f"<tr><th>{escape(name)}</th><td>{escape(json.dumps(value, ensure_ascii=False))}</td></tr>"
-            for name, value in (about["settings"] | {"model_sha256": about["model_sha256"]}).items()
+            f"<tr><th>{escape(name)}</th><td>{escape(text)}</td></tr>" for name, text in _settings(result)
         ),
         figures="".join(_figures(result, frame, limit_cm_s)),
         cine=escape(json.dumps(_cine(result, frame, partition, limit_cm_s))),
@@ -50,20 +62,27 @@ def write_report(result: Result, folder: Path) -> None:
     (folder / "report.html").write_text(page, "utf-8", errors="replace")
 
 
+def _settings(result: Result) -> Iterator[tuple[str, str]]:
+    origins = result.provenance.setting_origins or {}
+    for name, value in (result.provenance.settings | {"model_sha256": result.solution.model_sha256}).items():
+        text = json.dumps(value, ensure_ascii=False)
+        yield name, f"{text} ({origins[name]})" if name in origins else text
+
+
 def _sentence(line: str) -> str:
     return f"{line[:1].upper()}{line[1:]}."
 
 
 def _summary(result: Result) -> str:
-    about, (encodings, frames, *volume) = result.attributes, result.images.shape
+    encodings, frames, *volume = result.images.shape
     paths = ("acquisitionSystemInformation/systemVendor", "acquisitionSystemInformation/systemModel")
     parts = [
         " ".join(map(result.header.text, paths)).strip()[:200] if result.header else "",
         result.series_name,
         f"{TIMES.join(map(str, volume[::-1]))} voxels of {TIMES.join(f'{size:.2f}' for size in result.voxel_mm)} mm",
-        f"{frames} frames, {encodings} encodings, R = {about['rate']:.1f}",
-        f"{about['model']} on {about['engine']}",
-        f"flowinfer {about['flowinfer_version']}",
+        f"{frames} frames, {encodings} encodings, R = {result.solution.rate:.1f}",
+        f"{result.solution.model} on {result.solution.engine}",
+        f"flowinfer {result.provenance.flowinfer_version}",
     ]
     return " · ".join(filter(None, parts))
 
@@ -73,56 +92,49 @@ def _numbers(values: Any) -> str:
 
 
 def _checks(result: Result) -> Iterator[Row]:
-    about, checks = result.attributes, result.attributes["checks"]
-    yield "Data residual", f"{about['data_residual']:.3f} of the samples' norm", about["data_residual"] > POOR_FIT
-    if trained_on := about["model_trained_on"]:
-        outside = about["model_outside_range"]
-        yield (
-            "Model",
-            f"{_sentence(outside or 'within the sampling that it was trained for')} Trained on {trained_on}.",
-            bool(outside),
-        )
-    if beats := about.get("heartbeats"):
-        text = "{median_ms:.0f} ± {deviation_ms:.0f} ms; {rejected} of {count} rejected".format(**beats)
-        yield "Heartbeats", text, beats["rejected"] > 0.2 * beats["count"]
+    solution, checks = result.solution, result.checks
+    yield "Data residual", f"{solution.data_residual:.3f} of the samples' norm", solution.data_residual > POOR_FIT
+    if solution.model_trained_on:
+        finding = _sentence(solution.model_outside_range or "within the sampling that it was trained for")
+        yield "Model", f"{finding} Trained on {solution.model_trained_on}.", bool(solution.model_outside_range)
+    if beats := result.reading.heartbeats:
+        text = f"{beats.median_ms:.0f} ± {beats.deviation_ms:.0f} ms; {beats.rejected} of {beats.count} rejected"
+        yield "Heartbeats", text, beats.rejected > MAX_REJECTED_BEATS * beats.count
     if not len(result.velocity):
         return
-    yield from map(_correction, about["corrections"])
-    if "peak_cm_s" in checks:
-        text = f"{checks['peak_cm_s']:.0f} cm/s, {checks['peak_over_venc']:.0%} of the VENC"
-        yield "Fastest component", text, checks["peak_over_venc"] > 1
+    yield from map(_correction, result.corrections)
+    if checks.peak_cm_s is not None and checks.peak_over_venc is not None:
+        text = f"{checks.peak_cm_s:.0f} cm/s, {checks.peak_over_venc:.0%} of the VENC"
+        yield "Fastest component", text, checks.peak_over_venc > 1
     if np.isfinite(result.velocity_noise_cm_s).all():
-        yield (
-            "Velocity noise",
-            f"{_numbers(result.velocity_noise_cm_s)} cm/s in a voxel; errors are higher in systole",
-            False,
-        )
-    if found := checks.get("divergence"):
+        text = f"{_numbers(result.velocity_noise_cm_s)} cm/s in a voxel; errors are higher in systole"
+        yield "Velocity noise", text, False
+    if found := checks.divergence:
         text = (
-            f"Divergence {found['stated_per_s']:.1f} /s as stated, and {found['best_other_per_s']:.1f} /s with the "
-            f"best other, {found['best_other']}. A reversal of all three does not show: check that systolic flow "
+            f"Divergence {found.stated_per_s:.1f} /s as stated, and {found.best_other_per_s:.1f} /s with the "
+            f"best other, {found.best_other}. A reversal of all three does not show: check that systolic flow "
             "in the descending aorta runs to the feet."
         )
-        yield "Directions", text, found["is_suspect"]
+        yield "Directions", text, found.is_suspect
     else:
         yield "Directions", "Not tested: it needs three directions, a 3D scan and enough flow.", False
 
 
-def _correction(entry: dict[str, Any]) -> Row:
-    name = {"maxwell": "Maxwell terms", "background": "Static offset", "unwrap": "Unwrapping"}.get(
-        entry["name"], entry["name"]
-    )
-    name += f", z = {entry['z']}" if "z" in entry else ""
-    if not entry["applied"]:
-        return name, f"Not corrected: {entry['reason']}.", entry["name"] != "maxwell"
-    if entry["name"] == "background":
+def _correction(entry: Correction) -> Row:
+    name = CORRECTION_TITLES.get(entry.name, entry.name)
+    if entry.z is not None:
+        name += f", z = {entry.z}"
+    if not entry.applied:
+        # Most headers state no Maxwell terms, so that is no cause for concern.
+        return name, f"Not corrected: {entry.reason}.", entry.name != "maxwell"
+    if isinstance(entry, BackgroundCorrection):
         text = (
-            f"{_numbers(entry['before_cm_s'])} cm/s before, {_numbers(entry['after_cm_s'])} after: the median of "
-            f"{entry['static_voxels']:,} static voxels, with a fit of order {entry['order']}"
+            f"{_numbers(entry.before_cm_s)} cm/s before, {_numbers(entry.after_cm_s)} after: the median of "
+            f"{entry.static_voxels:,} static voxels, with a fit of order {entry.order}"
         )
-        return name, text, np.abs(entry["after_cm_s"]).max() > MAX_OFFSET_CM_S
-    if entry["name"] == "unwrap":
-        return name, f"{entry['share']:.3%} of the voxels with signal were unwrapped", entry["share"] > 0.01
+        return name, text, max(map(abs, entry.after_cm_s)) > MAX_OFFSET_CM_S
+    if isinstance(entry, Unwrapping):
+        return name, f"{entry.share:.3%} of the voxels with signal were unwrapped", entry.share > MAX_UNWRAPPED
     return name, "Corrected", False
 
 
@@ -145,18 +157,17 @@ def _figures(result: Result, frame: int, limit_cm_s: int) -> Iterator[str]:
         aspect = _aspect(result)
         angiogram = (result.pcmra * result.mask).max(0)
         yield figure(
-            Image.fromarray(_bytes(angiogram / (np.percentile(angiogram, 99.8) or 1))),
+            Image.fromarray(_bytes(angiogram / (np.percentile(angiogram, ANGIOGRAM_WHITE_PERCENTILE) or 1))),
             "PC-MRA, projected along z",
             aspect,
         )
-        # Faded by the magnitude, as the phase of dim voxels is noise.
-        weight = np.minimum(result.magnitude[frame] / (0.3 * result.white_level()), 1) * result.mask
+        weight = np.minimum(result.magnitude[frame] / (FADED_BELOW * result.white_level()), 1) * result.mask
         speed = (np.linalg.norm(result.velocity[:, frame], axis=0) * weight).max(0) / limit_cm_s
-        colours = np.stack([np.interp(speed, np.linspace(0, 1, len(HEAT)), part) for part in HEAT.T], -1)
+        colours = colormaps["inferno"](speed, bytes=True)[..., :3]
         caption = (
             f"Highest speed along z at peak systole (frame {frame}); from black at 0 to yellow at {limit_cm_s} cm/s"
         )
-        yield figure(Image.fromarray(colours.astype(np.uint8)), caption, aspect)
+        yield figure(Image.fromarray(colours), caption, aspect)
     if result.acquired:
         image, caption = sampling_picture(result.acquired.sampling)
         yield figure(image, caption, image.width / image.height)
@@ -168,7 +179,7 @@ def _aspect(result: Result) -> float:
 
 
 def _cine(result: Result, frame: int, partition: int, limit_cm_s: int) -> dict[str, Any]:
-    """One grey JPEG for each slice, with a row of panels for each frame. The page colours the velocities."""
+    """Make a grey JPEG for each slice, with a row of panels for each frame. The page colours the velocities."""
     _, partitions, lines, readout = result.magnitude.shape
     step = int(np.ceil(result.magnitude.size * (1 + len(result.velocity)) / MAX_CINE_PIXELS))
     shown, white = range(partition % step, partitions, step), result.white_level()
@@ -177,8 +188,8 @@ def _cine(result: Result, frame: int, partition: int, limit_cm_s: int) -> dict[s
         velocity = 0.5 + result.velocity[:, :, z] * (result.mask[z] / np.float32(2 * limit_cm_s))
         panels = _bytes(np.concatenate([result.magnitude[None, :, z] / white, velocity]))
         # Panels start on JPEG's blocks, so that none bleeds into the next.
-        panels = np.pad(panels, [(0, 0), (0, 0), (0, -lines % 8), (0, -readout % 8)], "edge")
-        per_sheet = 16000 // panels.shape[2]
+        panels = np.pad(panels, [(0, 0), (0, 0), (0, -lines % JPEG_BLOCK), (0, -readout % JPEG_BLOCK)], "edge")
+        per_sheet = MAX_SHEET_HEIGHT // panels.shape[2]
         rows = panels.transpose(1, 2, 0, 3).reshape(-1, len(panels) * panels.shape[3])
         parts = np.split(rows, range(per_sheet * panels.shape[2], len(rows), per_sheet * panels.shape[2]))
         sheets.append([_data_url(Image.fromarray(part), "jpeg") for part in parts])

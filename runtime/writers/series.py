@@ -13,13 +13,13 @@ ZERO_PIXEL = 2048
 
 
 @dataclass(frozen=True)
-class Series:
+class ImageSeries:
     description: str
     values: np.ndarray
     """``(T, Z, Y, X)``."""
     slope: float
     window: tuple[int, int]
-    """Centre and width: of the pixels for the magnitude, and in cm/s for velocity."""
+    """Its centre and width are in pixel values for the magnitude, and in cm/s for velocity."""
     range_cm_s: int = 0
     direction: np.ndarray | None = None
     """The LPS unit vector of a velocity component."""
@@ -30,10 +30,10 @@ class Series:
         return np.rint(self.values[frame, partition].astype(np.float64) / self.slope + zero).astype("<u2")
 
 
-def stored_series(result: Result) -> Iterator[Series]:
+def stored_series(result: Result) -> Iterator[ImageSeries]:
     peak = float(result.magnitude.max()) or 1.0
     white = max(1, round(result.white_level() / peak * LARGEST_PIXEL))
-    yield Series("flow magnitude", result.magnitude, peak / LARGEST_PIXEL, (white // 2, white))
+    yield ImageSeries("flow magnitude", result.magnitude, peak / LARGEST_PIXEL, (white // 2, white))
     components = zip(
         result.velocity, result.component_names(), result.directions, result.velocity_range_cm_s, strict=True
     )
@@ -41,12 +41,12 @@ def stored_series(result: Result) -> Iterator[Series]:
         # The stored range widens to hold the fastest voxel, which on the positive side has one step less.
         fastest_cm_s = max(-float(velocity.min()), float(velocity.max()) * ZERO_PIXEL / (LARGEST_PIXEL - ZERO_PIXEL))
         range_cm_s = math.ceil(max(fastest_cm_s, round(encoded_cm_s, 3)))
-        yield Series(
+        yield ImageSeries(
             f"flow velocity {name}", velocity, range_cm_s / ZERO_PIXEL, (0, 2 * range_cm_s), range_cm_s, direction, name
         )
 
 
 def comments(result: Result) -> list[str]:
-    applied = dict.fromkeys(entry["name"] for entry in result.attributes["corrections"] if entry["applied"])
+    applied = dict.fromkeys(correction.name for correction in result.corrections if correction.applied)
     corrected = [f"Corrections applied: {', '.join(applied)}"] if applied else []
-    return ["Research use only", *result.attributes["warnings"], *corrected, *result.attributes["notes"]]
+    return ["Research use only", *result.remarks.warnings, *corrected, *result.remarks.notes]

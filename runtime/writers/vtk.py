@@ -7,16 +7,19 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement
 
 import numpy as np
 
+from flowinfer.runtime.data.geometry import voxel_positions_mm
 from flowinfer.runtime.data.result import Result
+
+MM_PER_CM = 10
 
 
 def write_vtk(result: Result, folder: Path) -> None:
-    """Structured grids, which state every point: some readers and filters ignore the orientation of an image."""
+    """Write structured grids, which state every point: some readers and filters ignore an image's orientation."""
     (folder / "flow-vtk").mkdir()
     shape = result.mask.shape
     # The first axis runs backwards in a left-handed slab, whose cells would otherwise have negative volumes.
     x = slice(None, None, 1 if np.linalg.det(result.affine) > 0 else -1)
-    points = np.tensordot(result.affine[:3], [*np.indices(shape)[::-1], np.ones(shape)], 1)
+    points = voxel_positions_mm(result.affine, shape)
     extent = " ".join(f"0 {size - 1}" for size in shape[::-1])
     series = Element("VTKFile", type="Collection", version="1.0")
     collection = SubElement(series, "Collection")
@@ -36,11 +39,11 @@ def write_vtk(result: Result, folder: Path) -> None:
 
 
 def _arrays(result: Result, frame: int) -> dict[str, np.ndarray]:
-    """Each is ``(components, Z, Y, X)``. Components that were not measured are not made up."""
+    """Return a frame's arrays, each ``(components, Z, Y, X)``. Components that were not measured are not made up."""
     arrays = {"magnitude": result.magnitude[None, frame], "mask": result.mask[None]}
     velocity = result.velocity[:, frame]
     if len(velocity) == 3:
-        arrays |= {"velocity": 10 * velocity, "speed_cm_s": np.linalg.norm(velocity, axis=0, keepdims=True)}
+        arrays |= {"velocity": MM_PER_CM * velocity, "speed_cm_s": np.linalg.norm(velocity, axis=0, keepdims=True)}
     else:
         for number, name in enumerate(result.component_names()):
             arrays[f"velocity_{number}_{name.replace(' ', '_')}_cm_s"] = velocity[None, number]

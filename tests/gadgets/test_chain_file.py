@@ -70,10 +70,10 @@ def test_a_chain_can_write_files(changed, scan, result, tmp_path):
     assert path.parent.stat().st_mode & 0o077 == 0
 
 
-def test_saved_settings_hold_where_a_chain_states_none():
-    chains = installed_chains(saved={"model": "llr", "venc": 80})
-    assert (chains["flow"].settings.model, chains["flow-cg-sense"].settings.model) == ("llr", "cg-sense")
-    assert chains["flow-cg-sense"].settings.venc == (80,)
+def test_saved_settings_hold_where_a_chain_states_none(full, tmp_path):
+    (tmp_path / "site.toml").write_text('model = "zero-filled"\nunwrap = false')
+    result = reconstruct(full, chain=installed_chains()["flow-cg-sense"], settings=tmp_path / "site.toml")
+    assert (result.solution.model, result.provenance.settings["unwrap"]) == ("cg-sense", False)
 
 
 @pytest.mark.parametrize(

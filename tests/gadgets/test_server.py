@@ -45,11 +45,17 @@ def test_served_velocities_equal_offline_ones(name, server, scan, result):
 
 def test_a_settings_file_and_the_corrections_apply_on_the_server(tmp_path):
     scan, _ = simulate(matrix=(12, 20, 7), frames=6, pattern="full", rate=1, offset_cm_s=5, peak_cm_s=200)
+    scan = with_header(scan, "<name>V", "<name>Other")
     (tmp_path / "site.toml").write_text('venc = 100\ndirections = "FH, ap, -RL"')
     expected = reconstruct(scan, settings=tmp_path / "site.toml")
     assert [entry["applied"] for entry in expected.attributes["corrections"]] == [False, True, True]
     with serve(tmp_path, "--settings", tmp_path / "site.toml") as server:
         assert_images_show(decode(server.exchange(as_stream(scan))), expected)
+
+
+def test_a_peers_saved_venc_does_not_overrule_the_header(server, scan):
+    saved = text(Kind.CONFIG_TEXT, '<configuration><property name="venc" value="80"/></configuration>')
+    assert "the header states 150" in error_of(server.exchange(saved + as_stream(scan)))
 
 
 def test_parameters_come_from_the_chain_the_header_and_the_message(server, scan):
@@ -186,7 +192,7 @@ def test_flow_send_and_the_health_check(server, scan_file, result, tmp_path):
     send = [BIN / "flow-send", scan_file, "--port", str(server.port), "-o"]
     subprocess.run([*send, tmp_path / "images.mrd"], check=True)
     assert_images_show(decode((tmp_path / "images.mrd").read_bytes()), result)
-    failed = subprocess.run([*send, tmp_path / "other.mrd", "--venc", "1,2"], capture_output=True, text=True)
+    failed = subprocess.run([*send, tmp_path / "other.mrd", "--venc", "100,200"], capture_output=True, text=True)
     assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
     assert [path.name for path in tmp_path.iterdir()] == ["images.mrd"]
     assert subprocess.check_output([BIN / "flow-serve", "--check", "--port", str(server.port)]).startswith(b"ok")

@@ -12,9 +12,9 @@ import numpy as np
 
 from flowinfer.runtime.data.fourier import to_image, to_kspace
 from flowinfer.runtime.data.sampling import Sampling
+from flowinfer.runtime.data.series import Scan
 from flowinfer.runtime.solve.coil_maps import estimate_maps
 from flowinfer.runtime.solve.sense import Sense, normalise_maps
-from flowinfer.runtime.steps.base import Scan
 from flowinfer.runtime.system.atomic import atomic_path
 from flowinfer.train.evaluation.scores import moving_blood
 from flowinfer.train.recipe import Phase
@@ -34,8 +34,13 @@ class Recorded:
 
     @classmethod
     def store(cls, scan: Scan, folder: Path) -> None:
-        maps = estimate_maps(scan.samples.swapaxes(1, 2), scan.sampling) if scan.maps is None else scan.maps
-        arrays = {"samples": scan.samples, "maps": normalise_maps(maps)[0], "mask": scan.sampling.mask}
+        # On disk the readout comes first, so that a few planes lie together.
+        if scan.maps is None:
+            maps = estimate_maps(scan.samples.T, scan.sampling)
+        else:
+            maps = np.ascontiguousarray(np.moveaxis(scan.maps, -1, 0))
+        samples = scan.samples.transpose(2, 0, 1)
+        arrays = {"samples": samples, "maps": normalise_maps(maps)[0], "mask": scan.sampling.mask}
         arrays["venc"] = np.array(scan.acquired.encoding.venc_cm_s or Slab.venc_cm_s)
         if scan.acquired.case and scan.acquired.case.roi is not None:
             arrays["roi"] = np.moveaxis(scan.acquired.case.roi, 2, 0)

@@ -9,18 +9,20 @@ from typing import Any
 import numpy as np
 
 from flowinfer.runtime.chain import read_scans
+from flowinfer.runtime.data.encoding import flow_phase
 from flowinfer.runtime.data.header import Header
 from flowinfer.runtime.data.readouts import RawScan
 from flowinfer.runtime.data.sampling import Sampling
+from flowinfer.runtime.data.series import Scan
 from flowinfer.runtime.errors import FlowError, explained
 from flowinfer.runtime.readers.arrays import KSpace, cartesian_header
 from flowinfer.runtime.settings import Settings
 from flowinfer.runtime.solve.coil_maps import estimate_maps
-from flowinfer.runtime.steps.base import Context, Scan
+from flowinfer.runtime.steps.base import Context
 from flowinfer.runtime.steps.reconstruct import Reconstruct
 from flowinfer.train.data.recorded import FULL_RATE
 from flowinfer.train.evaluation.challenge_scores import challenge_scores, msac_phase, without_background
-from flowinfer.train.evaluation.scores import flow_phase, flow_scores, moving_blood
+from flowinfer.train.evaluation.scores import flow_scores, moving_blood
 from flowinfer.train.simulation.aorta_scan import Truth
 from flowinfer.train.simulation.patterns import sampling_mask
 from flowinfer.train.simulation.protocol import Pattern
@@ -32,10 +34,12 @@ SCORES = (
 
 
 @dataclass(frozen=True)
-class Case:
+class ScoredCase:
+    """A scan with the reference that its reconstructions are scored against."""
+
     name: str
     scan: Scan
-    """With coil maps, which every model gets."""
+    """It has coil maps, which every model gets."""
     reference: np.ndarray
     """``(V, T, Z, Y, X)``, without ``background_rad``."""
     roi: np.ndarray
@@ -49,15 +53,21 @@ class Case:
         maps: np.ndarray | None = None,
         reference: np.ndarray | None = None,
         roi: np.ndarray | None = None,
-    ) -> "Case":
-        """By default the reference is the fully sampled scan, and the region its segmentation or its moving blood."""
-        scan, *others = read_scans(source, coil_maps=maps, directions="none")
+        **reading: Any,
+    ) -> "ScoredCase":
+        """Read a case, with the keywords of ``read_scans`` in ``reading``.
+
+        By default the reference is the fully sampled scan, and the region its segmentation or its moving blood.
+        """
+        if reading.get("coil_maps") is None:
+            reading["coil_maps"] = maps
+        scan, *others = read_scans(source, **reading)
         if others:
             raise FlowError(f"{name} holds several slices or repetitions; only scans of one can be scored")
         if reference is None and scan.sampling.rate >= FULL_RATE:
             raise FlowError(f"{name} is undersampled, and has no truth from flow-simulate beside it to score against")
         if scan.maps is None:
-            scan = replace(scan, maps=estimate_maps(scan.samples.swapaxes(1, 2), scan.sampling))
+            scan = replace(scan, maps=np.moveaxis(estimate_maps(scan.samples.T, scan.sampling), 0, -1))
         reference = solve(scan, "zero-filled")[0] if reference is None else reference
         if roi is None:
             case = scan.acquired.case
@@ -69,14 +79,14 @@ class Case:
         return cls(name, scan, without_background(reference, background_rad), roi, background_rad)
 
     @classmethod
-    def from_file(cls, path: Path, name: str) -> "Case":
+    def from_file(cls, path: Path, name: str, **reading: Any) -> "ScoredCase":
         if not (truth_path := path.with_name(f"{path.stem}.truth.npz")).exists():
-            return cls.of(name, path)
+            return cls.of(name, path, **reading)
         truth = Truth.load(truth_path)
-        return cls.of(name, path, truth.maps, truth.images, truth.roi)
+        return cls.of(name, path, truth.maps, truth.images, truth.roi, **reading)
 
     def undersampled(self, rates: Sequence[float], pattern: Pattern, seed: int) -> Iterator[tuple[float, Scan]]:
-        """A scan that is undersampled already keeps its own rate."""
+        """Yield each rate with the scan undersampled to it. A scan that is undersampled already keeps its own rate."""
         full = self.scan.sampling
         if full.rate >= FULL_RATE:
             yield round(full.rate), self.scan
@@ -86,10 +96,10 @@ class Case:
             if not mask.any((2, 3)).all():
                 raise FlowError(f"R = {rate:g} leaves a frame of {self.name} without samples; lower --rates")
             acquired = replace(self.scan.acquired, sampling=Sampling.from_mask(mask))
-            yield rate, replace(self.scan, samples=self.scan.samples[:, mask[full.mask]], acquired=acquired)
+            yield rate, replace(self.scan, samples=self.scan.samples[mask[full.mask]], acquired=acquired)
 
     def score(self, scan: Scan, model: Any, engine: str = "auto") -> tuple[np.ndarray, dict[str, float]]:
-        """The images, without the background phase, and their scores."""
+        """Return the images, without the background phase, and their scores."""
         images, seconds = solve(scan, model, engine)
         images = without_background(images, self.background_rad)
         scores = challenge_scores(images, self.reference, self.roi)
@@ -102,10 +112,10 @@ class Case:
 
 
 def solve(scan: Scan, model: Any, engine: str = "auto") -> tuple[np.ndarray, float]:
-    """The images ``(V, T, Z, Y, X)`` and the seconds that they took, once the model is loaded."""
-    header = Header(cartesian_header((*scan.sampling.shape, len(scan.samples)), scan.acquired.geometry))
+    """Return the images ``(V, T, Z, Y, X)`` and the seconds that they took, once the model is loaded."""
+    header = Header(cartesian_header(scan.image_shape, scan.acquired.geometry))
     settings = Settings().updated({"model": model, "engine": engine})
     Reconstruct.warm(settings)
     started = time.perf_counter()
     (images,) = Reconstruct(Context(header, settings)).process(scan)
-    return images.values * np.float32(images.scale), time.perf_counter() - started
+    return images.values, time.perf_counter() - started

@@ -6,25 +6,31 @@ import numpy as np
 import torch
 from skimage.filters import threshold_multiotsu
 
-from flowinfer.train.evaluation.scores import flow_phase, score_velocity
+from flowinfer.runtime.data.encoding import flow_phase, flow_products
+from flowinfer.train.evaluation.scores import score_velocity
 from flowinfer.train.unrolling.ssim import ssim
 
 SEED = 274612
 TRIALS = 100
 TRIAL_VOXELS = 10
 INLIER_THRESHOLD = 0.1
+INTENSITY_CLASSES = 5
+ORDER = 3
+"""These numbers are all part of the challenge's definition."""
+LINEAR_TERMS = 4
 
 
 def msac_phase(reference: np.ndarray) -> np.ndarray:
-    """``(V - 1, 1, Z, Y, X)``: a cubic through the voxels that lie near the best of many random planes.
+    """Return the background phase ``(V - 1, 1, Z, Y, X)`` by MSAC (Fischer et al., MRM 2022).
 
+    It is a cubic through the voxels that lie near the best of many random planes.
     Its random draws, and so the order of the voxels, are part of the challenge's definition.
     """
-    relative = (reference[1:] * reference[0].conj() / (np.abs(reference[0]) + 1e-9)).transpose(0, 1, 4, 3, 2)
+    relative = (flow_products(reference) / (np.abs(reference[0]) + 1e-9)).transpose(0, 1, 4, 3, 2)
     turns, magnitude = np.angle(relative).mean(1) / np.pi, np.abs(relative).mean(0)
     magnitude = (magnitude / magnitude.max()).mean(0)
-    points = np.nonzero(magnitude > threshold_multiotsu(magnitude, 5)[0])
-    powers = sorted((each for each in product(range(4), repeat=3) if sum(each) <= 3), key=sum)
+    points = np.nonzero(magnitude > threshold_multiotsu(magnitude, INTENSITY_CLASSES)[0])
+    powers = sorted((each for each in product(range(ORDER + 1), repeat=3) if sum(each) <= ORDER), key=sum)
     x, y, z = axes = [np.linspace(-1, 1, size) for size in magnitude.shape]
     design = np.stack(
         [np.prod([axis[at] ** n for axis, at, n in zip(axes, points, each, strict=True)], 0) for each in powers], 1
@@ -35,8 +41,10 @@ def msac_phase(reference: np.ndarray) -> np.ndarray:
     lowest, inliers = np.full(len(turns), np.inf), np.zeros(values.shape, bool)
     for _ in range(TRIALS):
         drawn = rng.permutation(len(values))[:TRIAL_VOXELS]
-        error = np.abs(values - design[:, :4] @ np.linalg.lstsq(design[drawn, :4], values[drawn])[0]) / 2
-        is_better = (cost := np.minimum(error, INLIER_THRESHOLD).sum(0)) < lowest
+        plane = np.linalg.lstsq(design[drawn, :LINEAR_TERMS], values[drawn])[0]
+        error = np.abs(values - design[:, :LINEAR_TERMS] @ plane) / 2
+        cost = np.minimum(error, INLIER_THRESHOLD).sum(0)
+        is_better = cost < lowest
         lowest[is_better], inliers[:, is_better] = cost[is_better], error[:, is_better] < INLIER_THRESHOLD
 
     phase = np.zeros((len(turns), 1, *reference.shape[2:]), np.float32)
@@ -51,7 +59,7 @@ def without_background(images: np.ndarray, phase: np.ndarray) -> np.ndarray:
 
 
 def challenge_scores(images: np.ndarray, reference: np.ndarray, roi: np.ndarray) -> dict[str, float]:
-    """Of images from which the reference's ``msac_phase`` has been removed. Velocity counts in radians."""
+    """Score images from which the reference's ``msac_phase`` has been removed. Velocity counts in radians."""
     inside, true = images[:, :, roi].astype(np.complex128), reference[:, :, roi].astype(np.complex128)
     # Beyond the filter's reach from the region, the masked images are zero either way.
     z, y, x = (slice(at.min(), at.max() + 1) for at in np.nonzero(roi))

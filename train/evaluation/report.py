@@ -9,8 +9,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from flowinfer.runtime.cli.cohort import as_spreadsheet_text
-from flowinfer.train.evaluation.cases import SCORES, Case
-from flowinfer.train.evaluation.scores import flow_phase
+from flowinfer.runtime.data.encoding import flow_phase
+from flowinfer.runtime.data.result import WHITE_PERCENTILE
+from flowinfer.runtime.steps.phases import SIGNAL_SHARE
+from flowinfer.train.evaluation.cases import SCORES, ScoredCase
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Row:
     rate: float
     model: str
     scores: dict[str, float]
-    """Empty if the model failed."""
+    """There are none if the model failed."""
     failure: str = ""
 
 
@@ -35,14 +37,13 @@ def write_rows(rows: Sequence[Row], path: Path) -> None:
 
 
 def means(rows: Sequence[Row]) -> dict[tuple[float, str], list[float]]:
-    """By rate and model, over the cases. One failure makes a mean NaN, so that no model gains by failing."""
+    """Average over the cases, by rate and model. One failure makes a mean NaN, so that no model gains by failing."""
     keys = sorted(dict.fromkeys((row.rate, row.model) for row in rows), key=lambda key: key[0])
-    return {
-        key: np.mean(
-            [[row.scores.get(name, np.nan) for name in SCORES] for row in rows if (row.rate, row.model) == key], 0
-        ).tolist()
-        for key in keys
-    }
+    table = {}
+    for key in keys:
+        own_rows = [row for row in rows if (row.rate, row.model) == key]
+        table[key] = [float(np.mean([row.scores.get(name, np.nan) for row in own_rows])) for name in SCORES]
+    return table
 
 
 def markdown_table(rows: Sequence[Row]) -> str:
@@ -60,13 +61,10 @@ def write_curves(rows: Sequence[Row], path: Path) -> None:
     figure, table = Figure(figsize=(13, 8), layout="constrained"), means(rows)
     models = list(dict.fromkeys(row.model for row in rows))
     for number, (name, axes) in enumerate(zip(SCORES, figure.subplots(3, 4).flat, strict=True)):
-        lines = [
-            axes.plot(
-                *np.transpose([(key[0], values[number]) for key, values in table.items() if key[1] == model]),
-                marker="o",
-            )[0]
-            for model in models
-        ]
+        lines = []
+        for model in models:
+            rates = [rate for rate, other in table if other == model]
+            lines += axes.plot(rates, [table[rate, model][number] for rate in rates], marker="o")
         axes.set(title=name, xlabel="R")
     legend = figure.legend(lines, models, loc="outside lower center", ncols=min(len(models), 8))
     for text in legend.get_texts():
@@ -77,7 +75,7 @@ def write_curves(rows: Sequence[Row], path: Path) -> None:
 class Comparison:
     """One slice of each model's images, where and when the reference's flow is strongest."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: ScoredCase) -> None:
         strength = (np.square(flow_phase(case.reference)).sum(0) + 1e-6) * case.roi
         self._at = np.unravel_index(strength.sum((2, 3)).argmax(), strength.shape[:2])
         self._reference, self._roi = self.cut(case.reference), case.roi[self._at[1]]
@@ -87,8 +85,8 @@ class Comparison:
         return images[:, self._at[0], self._at[1]].copy()
 
     def write(self, slices: Mapping[str, np.ndarray], title: str, path: Path) -> None:
-        white = float(np.percentile(np.abs(self._reference[0]), 99.5))
-        true, has_signal = flow_phase(self._reference) / np.pi, np.abs(self._reference[0]) > 0.12 * white
+        white = float(np.percentile(np.abs(self._reference[0]), WHITE_PERCENTILE))
+        true, has_signal = flow_phase(self._reference) / np.pi, np.abs(self._reference[0]) > SIGNAL_SHARE * white
         figure = Figure(figsize=(2.2 * len(slices) + 3.6, 9), layout="constrained")
         grid = figure.subplots(4, 1 + len(slices), squeeze=False)
         for column, (name, images) in zip(grid.T, [("reference", self._reference), *slices.items()], strict=True):

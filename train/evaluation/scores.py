@@ -4,24 +4,28 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flowinfer.runtime.data.encoding import flow_phase
+
+PEAK_PERCENTILE = 99
+"""A frame's peak speed is this percentile, so that single voxels do not set it."""
+BRIGHT_SHARE = 0.25
+"""A voxel has signal above this share of the magnitude's 99th percentile."""
+MIN_SWING_RAD = 0.25
+"""A voxel is moving blood if its phase varies over the cycle by this much, and by twice as much as the median's."""
+
 
 @dataclass(frozen=True)
 class VelocityScores:
     relative_error: float
     """RelErr: the l2 error of the speed over the l2 norm of the true speed."""
     slope: float
-    """Of reconstructed against true speed, fitted through the origin."""
+    """The slope of reconstructed against true speed, fitted through the origin."""
     angle_deg: float
     """AngErr: the unweighted mean angle between the two vectors."""
 
 
-def flow_phase(images: np.ndarray) -> np.ndarray:
-    """Each encoding's phase against the first, for ``images (V, ...)``."""
-    return np.angle(images[1:] * images[:1].conj())
-
-
 def score_velocity(velocity: np.ndarray, truth: np.ndarray) -> VelocityScores:
-    """Both are ``(D, ...)``, already cut to the region of interest."""
+    """Compare two velocities ``(D, ...)`` that are already cut to the region of interest."""
     velocity, truth = velocity.astype(np.float64), truth.astype(np.float64)
     speed, true_speed = np.linalg.norm(velocity, axis=0), np.linalg.norm(truth, axis=0)
     cosine = (velocity * truth).sum(0) / (speed * true_speed + 1e-8)
@@ -33,11 +37,11 @@ def score_velocity(velocity: np.ndarray, truth: np.ndarray) -> VelocityScores:
 
 
 def flow_scores(velocity: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    """What a flow measurement would get wrong. Both are ``(D, T, n)``, the voxels of a vessel."""
+    """Score what a flow measurement would get wrong. Both are ``(D, T, n)``, the voxels of a vessel."""
     speed, true_speed = np.linalg.norm(velocity, axis=0), np.linalg.norm(truth, axis=0)
     # Along each voxel's own mean direction, so that the two limbs of an arch do not cancel.
     course = truth.mean(1, keepdims=True) / np.linalg.norm(truth.mean(1), axis=0).clip(1e-12)
-    peak, true_peak = (np.percentile(each, 99, axis=1).max() for each in (speed, true_speed))
+    peak, true_peak = (np.percentile(each, PEAK_PERCENTILE, axis=1).max() for each in (speed, true_speed))
     curve, true_curve = speed.mean(1), true_speed.mean(1)
     swing, true_swing = speed - speed.mean(0), true_speed - true_speed.mean(0)
     spread = np.linalg.norm(swing, axis=0) * np.linalg.norm(true_swing, axis=0)
@@ -51,13 +55,14 @@ def flow_scores(velocity: np.ndarray, truth: np.ndarray) -> dict[str, float]:
 
 
 def moving_blood(images: np.ndarray) -> np.ndarray:
-    """Where no segmentation is given: voxels with signal whose phase difference changes over the cycle.
+    """Find the voxels with signal whose phase difference changes over the cycle, to stand in for a segmentation.
 
-    ``images`` is ``(V, T, ...)``; with one encoding, all voxels with signal.
+    ``images`` is ``(V, T, ...)``; with one encoding, all voxels with signal count.
     """
     magnitude = np.abs(images).mean((0, 1))
-    bright = magnitude > 0.25 * np.percentile(magnitude, 99)
+    bright = magnitude > BRIGHT_SHARE * np.percentile(magnitude, 99)
     if len(images) == 1:
         return bright
     swing_rad = np.linalg.norm(flow_phase(images).std(1), axis=0)
-    return bright & (swing_rad > max(0.25, 2 * float(np.median(swing_rad[bright])) if bright.any() else 0))
+    usual_rad = float(np.median(swing_rad[bright])) if bright.any() else 0
+    return bright & (swing_rad > max(MIN_SWING_RAD, 2 * usual_rad))

@@ -1,8 +1,9 @@
-"""Undo velocity aliasing by adding whole turns.
+"""Undo velocity aliasing by adding multiples of 2 pi, which the code calls turns.
 
 The turns minimise the squared phase differences between neighbours in space and time, by graph cuts (Bioucas-Dias and
-Valadao, 2007). Where no neighbours differ by more than half a turn, no turns are the exact minimum: unaliased data is
-left alone. A jet that aliases all cycle long is found from its surroundings, and a blunt one from its other frames.
+Valadao, IEEE TIP 2007). If no two neighbours differ by more than pi, adding nothing is the exact minimum, so unaliased
+data is left alone. A jet that aliases all cycle long is found from its surroundings, and a blunt one from its other
+frames.
 """
 
 import numpy as np
@@ -12,14 +13,18 @@ from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 TURN = np.float32(2 * np.pi)
 ROUNDS = 4
+"""Each round can add one more turn to a voxel."""
 CANDIDATE_RAD = 0.4
 """A round looks among voxels whose phase is at least this far on the wrong side of 0, and round the jumps."""
 TURN_COST = 2.0
-"""In rad^2, so that a doubtful voxel stays as it was measured."""
+"""Each turn costs this many rad^2, so that a doubtful voxel stays as it was measured."""
 LONE_VOXELS = 6
 LONE_RAD = 0.4 * np.pi
+"""A group of at most ``LONE_VOXELS`` is noise if the phase around it averages less than this."""
+MARGIN_VOXELS = 3
+"""The search reaches this far beyond the fast voxels."""
 COST_STEPS = 20
-"""Capacities are whole numbers: this many to a rad^2."""
+"""The graph's capacities are whole numbers, with this many steps to a rad^2."""
 
 
 def wrapped(phase_rad: np.ndarray) -> np.ndarray:
@@ -27,17 +32,19 @@ def wrapped(phase_rad: np.ndarray) -> np.ndarray:
 
 
 def turns_by_continuity(phase_rad: np.ndarray, signal: np.ndarray) -> np.ndarray:
-    """int8 turns for ``phase_rad (T, Z, Y, X)``. Voxels outside ``signal (Z, Y, X)`` take no part."""
+    """Return int8 turns for ``phase_rad (T, Z, Y, X)``. Voxels outside ``signal (Z, Y, X)`` take no part."""
     turns = np.zeros(phase_rad.shape, np.int8)
-    # No jump of half a turn is without one voxel at a quarter.
-    for box in scipy.ndimage.find_objects(
-        scipy.ndimage.binary_dilation(signal & (np.abs(phase_rad).max(0) > np.pi / 2), iterations=3).view(np.int8)
-    ):
+    # Of two neighbours that differ by more than pi, one lies beyond pi / 2.
+    is_fast = signal & (np.abs(phase_rad).max(0) > np.pi / 2)
+    region = scipy.ndimage.binary_dilation(is_fast, iterations=MARGIN_VOXELS)
+    for box in scipy.ndimage.find_objects(region.view(np.int8)):
         part = (slice(None), *box)
         phase, valid = phase_rad[part] * signal[box], np.broadcast_to(signal[box], turns[part].shape)
         for _ in range(ROUNDS):
             jumps, moved = _jumps(phase, valid), False
-            for sign in (1, -1) if jumps.any() else ():
+            if not jumps.any():
+                break
+            for sign in (1, -1):
                 raised = _best_move(sign * phase, valid, jumps)
                 turns[part].flat[raised] += sign
                 phase.flat[raised] += sign * TURN
@@ -49,7 +56,7 @@ def turns_by_continuity(phase_rad: np.ndarray, signal: np.ndarray) -> np.ndarray
 
 
 def _lone_outliers(phase: np.ndarray, turns: np.ndarray) -> np.ndarray:
-    """Small groups of turned voxels amid slow ones. They are noise: aliasing comes amid fast flow."""
+    """Find small groups of turned voxels amid slow ones. They are noise, as aliasing comes amid fast flow."""
     if not turns.any():
         return np.zeros(turns.shape, bool)
     around, neighbours = np.zeros((2, *phase.shape), np.float32)
@@ -58,12 +65,14 @@ def _lone_outliers(phase: np.ndarray, turns: np.ndarray) -> np.ndarray:
             around[here] += phase[there] * (turns[there] == 0)
             neighbours[here] += turns[there] == 0
     groups = scipy.ndimage.label(turns)[0]
-    members = groups[turned := turns != 0]
+    turned = turns != 0
+    members = groups[turned]
     total, count = (np.bincount(members, each[turned]) for each in (around * np.sign(turns), neighbours))
     return ((np.bincount(members) <= LONE_VOXELS) & (total < LONE_RAD * count))[groups]
 
 
 def _pairs(axis: int) -> tuple[tuple[slice, ...], ...]:
+    """Return the indices of the first and of the second voxel of all neighbouring pairs along ``axis``."""
     return tuple((*[slice(None)] * axis, part) for part in (slice(None, -1), slice(1, None)))
 
 
@@ -77,7 +86,7 @@ def _jumps(phase: np.ndarray, valid: np.ndarray) -> np.ndarray:
 
 
 def _best_move(phase: np.ndarray, valid: np.ndarray, jumps: np.ndarray) -> np.ndarray:
-    """The flat indices of the voxels that lower the cost most by going up one turn together."""
+    """Return the flat indices of the voxels that lower the cost most by going up one turn together."""
     is_low = valid & (phase < -CANDIDATE_RAD)
     labels, count = scipy.ndimage.label(is_low)
     is_reached = np.zeros(count + 1, bool)
@@ -108,9 +117,8 @@ def _best_move(phase: np.ndarray, valid: np.ndarray, jumps: np.ndarray) -> np.nd
     source, sink, everyone = len(nodes), len(nodes) + 1, np.arange(len(nodes))
     tails += [np.full(len(nodes), source), everyone]
     heads += [everyone, np.full(len(nodes), sink)]
-    whole = np.rint(COST_STEPS * np.concatenate([*capacities, np.maximum(-own, 0), np.maximum(own, 0)])).astype(
-        np.int32
-    )
+    costs = np.concatenate([*capacities, np.maximum(-own, 0), np.maximum(own, 0)])
+    whole = np.rint(COST_STEPS * costs).astype(np.int32)
     edges = (np.concatenate(tails, dtype=np.int32), np.concatenate(heads, dtype=np.int32))
     graph = scipy.sparse.csr_array((whole, edges), shape=(sink + 1, sink + 1))
     graph.eliminate_zeros()
@@ -119,7 +127,10 @@ def _best_move(phase: np.ndarray, valid: np.ndarray, jumps: np.ndarray) -> np.nd
 
 
 def turns_from_spare_equation(phases_rad: np.ndarray) -> np.ndarray:
-    """Five-point: the four ``phases_rad (4, ...)`` sum to 0. Where they sum to a turn, the furthest out has wrapped."""
+    """Return turns for the ``phases_rad (4, ...)`` of a five-point scan, which should sum to 0.
+
+    Where they sum to a turn instead, the one that lies furthest out has wrapped.
+    """
     excess = np.rint(phases_rad.sum(0) / TURN)
     culprit = (phases_rad * excess).argmax(0)
     return np.stack([-excess * (culprit == row) * (np.abs(excess) == 1) for row in range(4)]).astype(np.int8)

@@ -46,12 +46,17 @@ def record(result, name):
             120,
         ),
         (np.vstack([[0, 0, 0], np.eye(3) / 40, np.eye(3) / 200]), {"venc": "40,200"}, 190),
+        (
+            np.vstack([[0, 0, 0], np.repeat(np.eye(3), 2, 0) / np.tile([[40], [200]], (3, 1))]),
+            {"venc": "40,200,40,200,40,200", "directions": "RL,RL,AP,AP,FH,FH"},
+            190,
+        ),
         (np.vstack([[0, 0, 0], np.eye(3) / 200, np.eye(3) / 40]), {"venc": "200,200,200,40,40,40"}, 190),
     ],
 )
 def test_every_scheme_gives_the_same_velocity_even_where_it_wraps(rows, options, peak_cm_s):
     velocity = np.multiply.outer([0.3, -0.5, 1], peak_cm_s * PULSE * TUBE)
-    result = solved(np.pi * np.tensordot(rows, velocity, 1), directions="RL,AP,FH", **options)
+    result = solved(np.pi * np.tensordot(rows, velocity, 1), **{"directions": "RL,AP,FH"} | options)
     np.testing.assert_allclose(result.velocity, velocity, atol=0.3)
 
 
@@ -181,6 +186,27 @@ def test_wrong_directions_are_called_out(stated, arch):
         .attributes["warnings"][0]
         .startswith("THE DIRECTIONS ARE PROBABLY WRONG: --directions read,phase,slice,")
     )
+
+
+def test_a_dual_venc_scan_in_pairs_is_checked(arch):
+    single = reconstruct(arch)
+    scan = from_images(single.images[[0, 1, 1, 2, 2, 3, 3]], single.acquired.geometry)
+    scan, venc = replace(scan, blocks=list(scan.blocks)), single.acquired.encoding.venc_cm_s[0]
+    right = reconstruct(scan, venc=[venc] * 6, directions="read,read,phase,phase,slice,slice")
+    assert not right.checks.divergence.is_suspect
+    wrong = reconstruct(scan, venc=[venc] * 6, directions="phase,phase,read,read,slice,slice")
+    assert wrong.checks.divergence.best_other == "read,read,phase,phase,slice,slice"
+
+
+def test_a_check_that_fails_does_not_cost_the_result(full, clean, monkeypatch):
+    def fail(*_):
+        raise np.linalg.LinAlgError
+
+    monkeypatch.setattr("flowinfer.runtime.steps.velocity.check_directions", fail)
+    result = reconstruct(full)
+    np.testing.assert_array_equal(result.velocity, clean.velocity)
+    assert result.checks.peak_cm_s == clean.checks.peak_cm_s
+    assert "the directions could not be checked (LinAlgError)" in result.remarks.warnings
 
 
 def test_right_directions_pass(arch):

@@ -1,8 +1,10 @@
 """Signs, axes and units, on k-space made here by plain FFTs."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from support import edited, with_header
+from support import with_header
 
 from flowinfer.runtime import FlowError, Geometry, KSpace, reconstruct
 from flowinfer.runtime.settings import Settings
@@ -85,13 +87,12 @@ def test_an_option_overrides_the_header_and_says_so(scan, result):
     assert "the header states 150" in " ".join(halved.attributes["warnings"])
 
 
-def test_image_axes_need_an_orientation(scan):
-    def erase(head, data):
-        head["read_dir"] = 0
-
-    with pytest.raises(FlowError, match="no orientation"):
-        reconstruct(edited(scan, erase))
-    assert "no orientation" in reconstruct(edited(scan, erase), directions="FH,AP,LR").attributes["warnings"][0]
+def test_without_an_orientation_image_axes_are_those_of_the_affine():
+    without = replace(moving_spot([L, P, S], 100), geometry=Geometry(axes=np.zeros((3, 3))))
+    result = reconstruct(without, venc=100, directions="read,phase,slice")
+    np.testing.assert_allclose(result.velocity[:, 0, *SPOT], VELOCITY_LPS, atol=0.01)
+    np.testing.assert_array_equal(result.affine[:3, :3], np.eye(3))
+    assert "no orientation" in result.remarks.warnings[0]
 
 
 @pytest.mark.parametrize(

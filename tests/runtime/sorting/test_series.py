@@ -8,6 +8,7 @@ from support import as_stream, assert_same_flow, decode, edited, run, simulate
 
 from flowinfer.runtime import FlowError, read_result, reconstruct, reconstruct_all
 from flowinfer.runtime.cli.infer import main
+from flowinfer.train.simulation.coils import complex_noise
 from flowinfer.train.simulation.protocol import Pattern
 
 
@@ -71,6 +72,19 @@ def test_repetitions_and_contrasts_stay_apart(counter, options, full, clean):
     assert (first.series_name, second.series_name) == (f"{counter}-0", f"{counter}-1")
     assert_same_flow(first, clean, 0.01)
     np.testing.assert_allclose(np.abs(second.images[[0, 2, 1, 3]]), np.abs(clean.images), atol=1e-3)
+
+
+def test_each_repetition_has_its_own_warnings(full, clean, tmp_path):
+    def noise(head, data):
+        return np.abs(data).mean() * complex_noise(data.shape, np.random.default_rng(0))
+
+    scan = twice(full, "repetition", noise)
+    first, second = reconstruct_all(scan)
+    assert first.remarks == clean.remarks
+    assert "data residual" in second.remarks.warnings[0]
+    (tmp_path / "scan").write_bytes(as_stream(scan))
+    shown = run(main, tmp_path / "scan", "-o", tmp_path, "--format", "h5").stderr
+    assert "Warning: repetition-1: the images leave a data residual" in shown
 
 
 def test_repetitions_can_be_averaged(full, clean):

@@ -1,17 +1,27 @@
 """A site's protocol, saved as TOML."""
 
 import tomllib
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from flowinfer.runtime.errors import FlowError, explained
-from flowinfer.runtime.settings import Settings, setting_name
+from flowinfer.runtime.settings import Origin, Settings, setting_name
 
 FORMAT_VERSION = 1
 
 
-def read_settings_file(path: str | Path) -> tuple[dict[str, Any], Any]:
-    """The settings that it states, checked and with files relative to it; and its output formats, or None."""
+@dataclass(frozen=True)
+class SettingsFile:
+    settings: Settings = field(default_factory=Settings)
+    formats: Any = None
+    """The output formats for ``flow-infer`` as they are written, if the file states any."""
+
+
+def read_settings_file(path: str | Path | None) -> SettingsFile:
+    """Read and check a settings file. Files that it names are relative to it. Without a path, nothing is stated."""
+    if not path:
+        return SettingsFile()
     path = Path(path)
     with explained(f"cannot read the settings {path}", OSError, UnicodeError):
         text = path.read_text("utf-8-sig")
@@ -24,7 +34,7 @@ def read_settings_file(path: str | Path) -> tuple[dict[str, Any], Any]:
         raise FlowError(f"{path} is not of format version {FORMAT_VERSION}; upgrade flowinfer to read it")
     formats = values.pop("format", None)
     try:
-        settings = Settings().updated(values).relative_to(path.parent)
+        settings = Settings().updated(values, Origin.SETTINGS_FILE)
     except FlowError as error:
         raise FlowError(f"in {path}: {error}") from error
-    return {name: getattr(settings, name) for name in values}, formats
+    return SettingsFile(settings.relative_to(path.absolute().parent), formats)

@@ -1,0 +1,5 @@
+"""The names of the axes that velocity is encoded along. It imports nothing, so that ``--help`` stays quick."""
+
+IMAGE_AXES = ("read", "phase", "slice")
+PATIENT_AXES = ("RL", "AP", "FH")
+"""These point to the patient's left, back and head, which are +L, +P and +S."""
