@@ -157,8 +157,8 @@ def reconstruct_all(
     Parameters
     ----------
     source
-        The path of an ISMRMRD file (HDF5 or stream) or of a challenge case, a binary stream, a ``KSpace``, or a
-        complex array ``(V, T, C, Z, Y, X)``.
+        The path of an ISMRMRD file (HDF5 or stream), a Siemens twix file or a challenge case; a binary stream; a
+        ``KSpace``; or a complex array ``(V, T, C, Z, Y, X)``.
     settings
         A settings file. What the chain, the scan's parameters or the options state wins over it.
     options

@@ -25,7 +25,7 @@ from flowinfer.runtime.system.atomic import atomic_path, check_writable
 @setting_options(without=FILE_SETTINGS)
 @click.option("--overwrite", is_flag=True, help="Replace an existing file.")
 def main(source: str, output: Path, host: str, port: int, chain_name: str, overwrite: bool, **settings: Any) -> None:
-    """Replay a scan against an MRD server. INPUT is an ISMRMRD file, or - for standard input."""
+    """Replay a scan against an MRD server. INPUT is an ISMRMRD or Siemens twix file, or - for standard input."""
     check_writable([output], overwrite=overwrite)
     from flowinfer.gadgets.client import exchange
     from flowinfer.runtime.readers.mrd_messages import CLOSE, Kind, Message

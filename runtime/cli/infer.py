@@ -12,7 +12,7 @@ import click
 from flowinfer.runtime.cli.command_line import Command, one_line_errors, setting_options
 from flowinfer.runtime.cli.job import Job
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.readers.inputs import case_label, find_scans
+from flowinfer.runtime.readers.inputs import case_label, find_scans, skipped_files
 from flowinfer.runtime.settings import Settings
 from flowinfer.runtime.system.atomic import atomic_path, check_writable
 from flowinfer.runtime.writers.outputs import DEFAULT_FORMATS, FORMATS, format_names
@@ -46,8 +46,9 @@ def main(
     overwrite: bool,
     **options: Any,
 ) -> None:
-    """Reconstruct velocity maps. An INPUT is an ISMRMRD file (HDF5 or stream), - for standard input, a case of the
-    CMRx4DFlow challenge, or a folder that holds any of them. A run of several scans carries on where it stopped."""
+    """Reconstruct velocity maps. An INPUT is an ISMRMRD file (HDF5 or stream), a Siemens twix file, - for standard
+    input, a case of the CMRx4DFlow challenge, or a folder that holds any of them. A run of several scans carries on
+    where it stopped."""
     if output is None and not inspect:
         raise click.UsageError("add -o DIR, or --inspect")
     from flowinfer.runtime.settings.file import read_settings_file
@@ -55,6 +56,8 @@ def main(
     saved, chosen = read_settings_file(settings_file), Settings().updated(options)
     names = format_names(formats if formats is not None else saved.formats or DEFAULT_FORMATS)
     scans = list(dict.fromkeys(scan for path in inputs for scan in find_scans(path)))
+    for name, reason in skipped_files(inputs, scans, output):
+        click.echo(f"Skipped: {click.format_filename(name)}: {reason}", err=True)
     if "submission" in names and not all(map(case_label, scans)):
         raise FlowError("--format submission is for challenge cases only")
     is_cohort = len(scans) > 1 or bool(scheduler)

@@ -10,6 +10,7 @@ from flowinfer.runtime.data.readouts import NOT_IMAGE_DATA, RawScan, Readouts, j
 from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.data.series import Scan
 from flowinfer.runtime.errors import FlowError, quoted
+from flowinfer.runtime.readers.twix_header import direction_proposal
 from flowinfer.runtime.settings.merging import Choices
 from flowinfer.runtime.solve.coil_maps import has_calibration
 from flowinfer.runtime.steps.base import Context
@@ -63,6 +64,8 @@ def _header_lines(context: Context) -> Iterator[str]:
     known = {name: value for name, value in header.user_parameters.items() if name.startswith(("VENC_", "VelocityDir"))}
     stated = ", ".join(f"{quoted(name)} = {quoted(value)}" for name, value in known.items())
     yield f"In the header: {stated or 'no VENC'}"
+    if proposal := direction_proposal(header):
+        yield proposal
 
 
 def _readout_lines(heads: list[np.ndarray], context: Context) -> Iterator[str]:

@@ -58,6 +58,19 @@ def test_a_peers_saved_venc_does_not_overrule_the_header(server, scan):
     assert "the header states 150" in error_of(server.exchange(saved + as_stream(scan)))
 
 
+@pytest.mark.parametrize("message", ['{"venc": 80}', '{"Parameters": {"VENC": "0.8 m/s"}}'])
+def test_a_venc_counts_however_the_json_nests_it(message, server, scan):
+    reply = decode(server.exchange(config() + text(Kind.TEXT, message) + as_stream(scan)))
+    assert_images_show(reply, reconstruct(scan, venc=80))
+
+
+def test_parameters_that_come_too_late_are_refused_and_the_scan_is_kept(server, scan, result):
+    late = as_stream(scan).removesuffix(END) + text(Kind.TEXT, '{"venc": 80}') + END
+    error = error_of(server.exchange(config() + late))
+    assert "after the first readout" in error
+    np.testing.assert_array_equal(reconstruct(server.kept_file(error)).velocity, result.velocity)
+
+
 def test_parameters_come_from_the_chain_the_header_and_the_message(server, scan):
     stated = "<userParameterString><name>venc</name><value>70</value></userParameterString></userParameters>"
     in_header = with_header(scan, "</userParameters>", stated)
@@ -80,6 +93,8 @@ def test_parameters_come_from_the_chain_the_header_and_the_message(server, scan)
         (config("../chains/flow.xml"), {}, "unknown chain"),
         (config(), {"model": "/tmp/any.onnx"}, "unknown model"),
         (config(), {"coilmaps": "/tmp/any.npy"}, "cannot name a file"),
+        (config() + text(Kind.TEXT, "{'venc': 80}"), {}, "JSON"),
+        (config(), {"venc": 1.5}, "looks like m/s"),
         (config(), {"venc": [{}]}, "VENC must be"),
         (config() + text(Kind.TEXT, '{"parameters": '), {}, "JSON"),
         (text(Kind.CONFIG_TEXT, "<configuration><stream/></configuration>"), {}, "only properties"),
