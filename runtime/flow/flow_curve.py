@@ -1,134 +1,176 @@
-"""Flow through a plane or a mask."""
+"""Flow where the user says: at a point, through a mask in one plane, or in each label of a segmentation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
-import scipy.ndimage
 
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.errors import FlowError
+from flowinfer.runtime.flow.cautions import FLOWS, Caution
+from flowinfer.runtime.flow.centre_line import centre_lines, follow, is_vessel, seeds_mm
+from flowinfer.runtime.flow.field import FLUX, FlowField, component_weights, require_velocity
+from flowinfer.runtime.flow.grid import Grid, unit
+from flowinfer.runtime.flow.lumen import Section, settle
+from flowinfer.runtime.flow.quantities import Flow, along_net_flow, flow_through_region, runs_against_normal
+from flowinfer.runtime.flow.regions import (
+    BEYOND_THE_IMAGES,
+    Region,
+    disc_region,
+    flat_axis,
+    lumen_region,
+    mask_region,
+)
+from flowinfer.runtime.flow.vessels import Vessel, best_place, is_noise
 
 MAX_RADIUS_MM = 150
-
-
-@dataclass(frozen=True)
-class Flow:
-    times_ms: np.ndarray
-    flow_ml_s: np.ndarray
-    """``(T,)``, positive along ``normal``."""
-    peak_velocities_cm_s: np.ndarray
-    """``(T,)``, each frame's highest speed."""
-    normal: np.ndarray
-    """An LPS unit vector."""
-    area_cm2: float
-    frame_ms: float
-
-    def summary(self) -> dict[str, float]:
-        """Volumes are over the frames that were acquired; prospective gating misses late diastole."""
-        forward_ml, backward_ml = (
-            float(np.maximum(sign * self.flow_ml_s, 0).sum()) * self.frame_ms / 1000 for sign in (1, -1)
-        )
-        return {
-            "net_volume_ml": forward_ml - backward_ml,
-            "forward_volume_ml": forward_ml,
-            "backward_volume_ml": backward_ml,
-            "regurgitant_fraction": backward_ml / forward_ml if forward_ml else np.nan,
-            "peak_flow_ml_s": float(self.flow_ml_s.max()),
-            "peak_velocity_cm_s": float(self.peak_velocities_cm_s.max()),
-            "area_cm2": self.area_cm2,
-        }
+DEFAULT_RADIUS_MM = 15.0
+NEIGHBOURS_IN_RADII = 0.75
+"""Planes up to this far from the user's are measured with it. It is short, as a branch may lie just beyond."""
+MOST_STARTS = 8
+GRAZING = 0.1
+"""A normal with less than this share across a plane points to neither side of it."""
+MAX_LABELS = 64
 
 
 def flow_through_plane(
     result: Result,
     point_mm: Sequence[float],
-    radius_mm: float,
+    radius_mm: float = DEFAULT_RADIUS_MM,
     normal: Sequence[float] | None = None,
     mask: np.ndarray | None = None,
+    *,
+    snap: bool = True,
+    field: FlowField | None = None,
 ) -> Flow:
-    """Through the disc of ``radius_mm`` round the LPS ``point_mm``, where it has signal or lies in ``mask (Z, Y, X)``.
+    """Measure the vessel that holds the LPS ``point_mm``, or else the nearest one within ``radius_mm``.
 
-    By default the disc is square to the flow at that point and faces along it; in a 2D scan it lies in the slice.
+    The plane stands square to the flow, or in a 2D scan lies in the slice, unless ``normal`` is given. With
+    ``snap=False`` or a ``mask (Z, Y, X)``, the disc of that radius is summed where it has signal or lies in the mask.
+    Many points in one result may share its ``field``.
     """
-    _require_velocity(result)
-    centre, to_index = _vector(point_mm, "the point"), np.linalg.inv(result.affine)
+    field = field or FlowField.of(result)
+    point = _vector(point_mm, "the point")
     if not 0 < radius_mm <= MAX_RADIUS_MM:
         raise FlowError(f"the radius must be above 0 and at most {MAX_RADIUS_MM} mm")
-    inside = result.mask if mask is None else _checked_mask(mask, result.mask.shape)
-    index = (to_index @ (*centre, 1))[2::-1, None]
-    if not _is_within(index, inside.shape).all():
-        raise FlowError(f"the point {centre.tolist()} lies outside the images; give it in LPS mm")
-    if normal is not None:
-        facing = _vector(normal, "the normal")
-    elif len(inside) == 1 or len(result.velocity) < 3:
-        facing = result.affine[:3, 2]
+    if not field.grid.contains(point):
+        raise FlowError(f"the point {point.tolist()} lies outside the images; give it in LPS mm")
+    facing = field.fixed_normal if normal is None else _direction(normal)
+    if facing is not None and component_weights(result, facing) is None:
+        raise FlowError("the scan did not measure the velocity along the plane's normal")
+    if snap and mask is None:
+        region = _snapped_region(result, field, point, radius_mm, facing)
     else:
-        near = index + np.reshape(np.mgrid[-1:2, -1:2, -1:2], (3, -1))
-        velocity = _sample(result.velocity, near).mean(2)
-        facing = velocity @ np.square(velocity).sum(0)
-    if not (length := np.linalg.norm(facing)):
-        raise FlowError("the normal has no length, or there is no flow at the point to take it from")
-    facing = facing / length
-
-    step_mm = min(float(result.voxel_mm.min()) / 2, radius_mm / 16)
-    ticks = np.arange(-np.ceil(radius_mm / step_mm), np.ceil(radius_mm / step_mm)) + 0.5
-    offsets = step_mm * np.reshape(np.meshgrid(ticks, ticks), (2, -1))
-    positions = centre[:, None] + np.linalg.svd(facing[None])[2][1:].T @ offsets[:, np.hypot(*offsets) <= radius_mm]
-    points = (to_index[:3, :3] @ positions + to_index[:3, 3:])[::-1]
-    is_used = _sample(inside.astype(np.float32), points) >= 0.5
-    if not _is_within(points[:, is_used], inside.shape).all():
-        raise FlowError(
-            "the disc reaches beyond the images, so flow would be missed; make it smaller, or move or turn it"
-        )
-    velocity = _sample(result.velocity, points[:, is_used])
-    return _flow(result, velocity, np.full(is_used.sum(), step_mm**2 / 100), facing, is_free=normal is None)
+        inside = result.mask if mask is None else _label_at(field.grid, _labels(mask, result.mask.shape), point)
+        region = disc_region(field.grid, point, _flow_at(field, point) if facing is None else facing, radius_mm, inside)
+    return along_net_flow(result, region) if normal is None else _along_normal(result, region)
 
 
 def flow_through_mask(result: Result, mask: np.ndarray, normal: Sequence[float] | None = None) -> Flow:
-    """Through the voxels of ``mask``, ``(Z, Y, X)`` or ``(T, Z, Y, X)``, which lie in one plane of the grid.
+    """Measure the voxels of ``mask``, ``(Z, Y, X)`` or ``(T, Z, Y, X)``, which lie in one plane of the grid.
 
     Flow counts as positive towards the side that ``normal`` points to; by default, the side that the net flow goes to.
     """
-    _require_velocity(result)
-    mask = np.asarray(mask)
-    if len(result.mask) == 1 and mask.shape in (result.mask.shape[1:], result.magnitude[:, 0].shape):
-        mask = mask[..., None, :, :]
-    by_frame = _checked_mask(mask, result.magnitude.shape if mask.ndim == 4 else result.mask.shape).reshape(
-        -1, *result.mask.shape
-    )
-    points = np.nonzero(by_frame.any(0))
-    thin = [axis for axis in range(3) if len(set(points[axis])) == 1]
-    if len(thin) != 1 and not (thin and len(result.mask) == 1):
+    require_velocity(result)
+    labels = _labels_by_frame(result, mask)
+    if len(np.unique(labels[labels > 0])) > 1:
+        raise FlowError("the mask holds several labels; measure each with vessels_in_mask")
+    return _towards(result, mask_region(Grid(result.affine, result.mask.shape), labels > 0), normal)
+
+
+def vessels_in_mask(result: Result, mask: np.ndarray, normal: Sequence[float] | None = None) -> list[Vessel]:
+    """Measure each label of ``mask``: a patch in one plane as it is, and a 3D segmentation at its best place."""
+    require_velocity(result)
+    labels = _labels_by_frame(result, mask)
+    grid = Grid(result.affine, result.mask.shape)
+    vessels, field = [], None
+    for value in np.unique(labels[labels > 0]):
+        name, by_frame = f"label {float(value):g}", labels == value
+        if flat_axis(lumen := by_frame.any(0)) is not None:
+            vessels.append(Vessel.at(name, _towards(result, mask_region(grid, by_frame), normal)))
+            continue
+        field = field or FlowField.of(result)
+        if not (lines := centre_lines(field.within(lumen))):
+            raise FlowError(f"no flow runs along {name} of the mask; give a point and a radius, or leave the label out")
+        line = max(lines, key=len)
+        region = lumen_region(field.grid, *best_place(line), segmentation=lumen)
+        vessels.append(Vessel.along(name, _towards(result, region, normal), line))
+    return vessels
+
+
+def _snapped_region(
+    result: Result, field: FlowField, point_mm: np.ndarray, radius_mm: float, normal: np.ndarray | None
+) -> Region:
+    section = _nearest_section(result, field, point_mm, radius_mm, normal)
+    if section.is_cut:
+        raise FlowError(f"the lumen {BEYOND_THE_IMAGES}; move or turn the plane")
+    length_mm = max(NEIGHBOURS_IN_RADII * section.radius_mm, 1.1 * field.grid.spacing_mm(section.normal[None]))
+    line = follow(field, section, length_mm, may_turn=normal is None)
+    # As many planes on one side as on the other, so that a steady change along the vessel cancels.
+    place = next(place for place, each in enumerate(line) if each is section)
+    pairs = zip(line[:place][::-1], line[place + 1 :], strict=False)
+    neighbours = [each for pair in pairs if not any(each.is_cut for each in pair) for each in pair]
+    return lumen_region(field.grid, section, neighbours)
+
+
+def _nearest_section(
+    result: Result, field: FlowField, point_mm: np.ndarray, radius_mm: float, normal: np.ndarray | None
+) -> Section:
+    """Return the section of the vessel whose wall is nearest to the point, in a plane through that point."""
+    starts_mm = seeds_mm(field, within=field.grid.ball(point_mm, radius_mm))
+    starts_mm = starts_mm[np.argsort(np.linalg.norm(starts_mm - point_mm, axis=1))][:MOST_STARTS]
+    # In a stack of slices, the plane is the nearest slice and not a blend of two.
+    grid = field.grid
+    level_mm = point_mm if field.fixed_normal is None else grid.centres_mm(grid.nearest_voxels(point_mm))
+    found = []
+    for start_mm in (point_mm, *starts_mm):
+        first = settle(field, start_mm, normal)
+        section = settle(field, first.centre_mm + ((level_mm - first.centre_mm) @ first.normal) * first.normal, normal)
+        halfway_mm = (section.contour_mm + section.centre_mm) / 2
+        has_signal = field.signal.flat[grid.nearest_voxels(halfway_mm)].mean() > 0.5
+        if has_signal and is_vessel(field, section) and not is_noise(result, lumen_region(grid, section, ())):
+            found.append(section)
+
+    def gap_mm(section: Section) -> float:
+        offset_mm = point_mm - section.centre_mm
+        return float(np.linalg.norm(np.cross(offset_mm, section.normal)) - section.radius_mm)
+
+    found = [section for section in found if gap_mm(section) <= radius_mm]
+    if not found:
         raise FlowError(
-            "the mask must be a patch in one slice, row or column; for a 3D mask also give a point and a radius"
+            f"no vessel lies within {radius_mm:g} mm of the point {point_mm.tolist()}, which is in LPS mm; "
+            "--no-snap measures the plain disc"
         )
-    facing = result.affine[:3, 2 - thin[0]] / result.voxel_mm[2 - thin[0]]
-    if normal is not None:
-        if abs(cosine := facing @ _vector(normal, "the normal")) <= 0.1 * np.linalg.norm(normal):
-            raise FlowError("the normal lies in the mask's plane; it must point to one side of it")
-        facing = facing * np.sign(cosine)
-    area_cm2 = by_frame[:, by_frame.any(0)] * result.voxel_mm.prod() / result.voxel_mm[2 - thin[0]] / 100
-    return _flow(result, result.velocity[:, :, by_frame.any(0)], area_cm2, facing, is_free=normal is None)
+    # Starts in one vessel agree; of those, the one with the clearest wall is taken.
+    return min(found, key=lambda section: gap_mm(section) + section.stray_share * section.radius_mm)
 
 
-def _flow(result: Result, velocity: np.ndarray, area_cm2: np.ndarray, normal: np.ndarray, *, is_free: bool) -> Flow:
-    """``velocity`` is ``(D, T, n)`` and ``area_cm2`` ``(n,)`` or ``(T, n)``. A free normal turns to the net flow."""
-    if not velocity.size:
-        raise FlowError("the region holds no voxel with signal; check the point, which is in LPS mm")
-    weights = np.linalg.lstsq(result.directions.T, normal)[0]
-    if np.linalg.norm(result.directions.T @ weights - normal) > 0.05:
-        raise FlowError("the scan did not measure the velocity along the plane's normal")
-    flow_ml_s = (np.tensordot(weights, velocity, 1) * area_cm2).sum(1)
-    sign = -1 if is_free and flow_ml_s.sum() < 0 else 1
-    peaks = (np.linalg.norm(velocity, axis=0) * (area_cm2 > 0)).max(1)
-    mean_area_cm2 = float(np.mean(area_cm2.sum(-1)))
-    return Flow(result.times_ms, sign * flow_ml_s, peaks, sign * normal + 0.0, mean_area_cm2, result.frame_ms or np.nan)
+def _flow_at(field: FlowField, point_mm: np.ndarray) -> np.ndarray:
+    """Return the direction of the flow in the voxels round a point."""
+    near = field.grid.indices(point_mm) + np.mgrid[-1:2, -1:2, -1:2].reshape(3, -1).T
+    flux = field.grid.sample(field.maps, field.grid.positions_mm(near))[:, FLUX].sum(0, dtype=float)
+    if not flux.any():
+        raise FlowError("there is no flow at the point to take the normal from")
+    return unit(flux)
 
 
-def _require_velocity(result: Result) -> None:
-    if not len(result.velocity):
-        raise FlowError("the result holds no velocity")
+def _towards(result: Result, region: Region, normal: Sequence[float] | None) -> Flow:
+    """Measure a region whose plane is settled, so that ``normal`` only chooses its side."""
+    if normal is None:
+        return along_net_flow(result, region)
+    cosine = region.normal @ _direction(normal)
+    if abs(cosine) <= GRAZING:
+        raise FlowError("the normal lies in the mask's plane; it must point to one side of it")
+    return _along_normal(result, region if cosine > 0 else region.reversed())
+
+
+def _along_normal(result: Result, region: Region) -> Flow:
+    flow = flow_through_region(result, region)
+    if runs_against_normal(flow.times_ms, flow.flow_ml_s):
+        text = (
+            "the normal points against the flow, which is therefore negative; the regurgitant fraction is not affected"
+        )
+        return flow.with_caution(Caution(text, tuple(name for name in FLOWS if name != "regurgitant_fraction")))
+    return flow
 
 
 def _vector(values: Sequence[float], what: str) -> np.ndarray:
@@ -138,22 +180,34 @@ def _vector(values: Sequence[float], what: str) -> np.ndarray:
     return vector
 
 
-def _checked_mask(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _direction(normal: Sequence[float]) -> np.ndarray:
+    vector = _vector(normal, "the normal")
+    if not np.linalg.norm(vector):
+        raise FlowError("the normal has no length")
+    return unit(vector)
+
+
+def _labels(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    mask = np.asarray(mask)
     if mask.shape != shape or mask.dtype.kind not in "biuf":
         raise FlowError(f"the mask must hold numbers in the shape {shape}, with X last; got {mask.dtype} {mask.shape}")
-    if len(np.unique(mask[mask > 0])) != 1:
-        raise FlowError("the mask must mark one region with one value; it is empty, or holds several labels")
-    return mask > 0
+    values = np.unique(mask[mask > 0])
+    if not len(values):
+        raise FlowError("the mask is empty")
+    if len(values) > MAX_LABELS or (len(values) > 1 and (values % 1).any()):
+        raise FlowError(f"the mask must hold one label or several labels that are whole numbers, at most {MAX_LABELS}")
+    return mask
 
 
-def _is_within(points: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return (points.T >= -0.501) & (np.array(shape) - 0.499 >= points.T)
+def _labels_by_frame(result: Result, mask: np.ndarray) -> np.ndarray:
+    """Return the checked mask as ``(1 or T, Z, Y, X)``. That of a single slice may come without its Z axis."""
+    mask, shape = np.asarray(mask), result.mask.shape
+    if shape[0] == 1 and mask.shape in (shape[1:], (len(result.magnitude), *shape[1:])):
+        mask = mask[..., None, :, :]
+    return _labels(mask, result.magnitude.shape if mask.ndim == 4 else shape).reshape(-1, *shape)
 
 
-def _sample(volumes: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """``(..., Z, Y, X)`` at the indices ``points (3, n)``, interpolated linearly, as ``(..., n)``."""
-    values = [
-        scipy.ndimage.map_coordinates(volumes[at], points, order=1, mode="nearest")
-        for at in np.ndindex(volumes.shape[:-3])
-    ]
-    return np.reshape(values, (*volumes.shape[:-3], points.shape[1]))
+def _label_at(grid: Grid, labels: np.ndarray, point_mm: np.ndarray) -> np.ndarray:
+    """Return the voxels of the label that is nearest to a point."""
+    voxels = np.flatnonzero(labels > 0)
+    return labels == labels.flat[voxels[np.linalg.norm(grid.centres_mm(voxels) - point_mm, axis=1).argmin()]]

@@ -11,6 +11,8 @@ from support import assert_refused, from_images, run, simulate
 
 from flowinfer.runtime import FlowError, Geometry, flow_through_mask, flow_through_plane, reconstruct, write_outputs
 from flowinfer.runtime.cli.measure import main
+from flowinfer.runtime.flow.grid import plane_axes
+from flowinfer.runtime.flow.quantities import flow_through_region
 
 SHAPE, RADIUS_MM, PEAK_CM_S = (20, 30, 36), 12, 90
 PULSE = np.array([0.1, 1, 0.5, -0.2, 0])
@@ -31,8 +33,82 @@ def tube():
 def test_any_plane_through_a_tube_has_poiseuilles_flow(normal, sign, tube):
     flow = flow_through_plane(tube, CENTRE_MM + 2 * AXIS, 17, normal)
     np.testing.assert_allclose(flow.flow_ml_s, sign * FLOW_ML_S, atol=0.005 * FLOW_ML_S.max())
-    assert flow.summary()["regurgitant_fraction"] == pytest.approx((0.2 / 1.6) ** sign, rel=0.01)
+    assert flow.summary()["regurgitant_fraction"] == pytest.approx(0.2 / 1.6, rel=0.01)
+    assert flow.summary()["peak_flow_ml_s"] == pytest.approx(sign * FLOW_ML_S.max(), rel=0.005)
+    assert any("against the flow" in warning for warning in flow.warnings) == (sign < 0)
     assert flow.summary()["peak_velocity_cm_s"] == pytest.approx(PEAK_CM_S, rel=0.01)
+
+
+@pytest.mark.parametrize("off_mm", [0, 8, 20])
+def test_a_point_snaps_to_the_centre_of_its_vessel(off_mm, tube):
+    flow = flow_through_plane(tube, CENTRE_MM + off_mm * plane_axes(AXIS)[0], 14)
+    np.testing.assert_allclose(flow.flow_ml_s, FLOW_ML_S, atol=0.005 * FLOW_ML_S.max())
+    np.testing.assert_allclose(flow.centre_mm, CENTRE_MM, atol=0.5)
+    np.testing.assert_allclose(flow.normal, AXIS, atol=0.01)
+    np.testing.assert_allclose(np.linalg.norm(flow.contours_mm[0] - CENTRE_MM, axis=1), RADIUS_MM, atol=0.7)
+    assert flow.area_cm2 == pytest.approx(np.pi * (RADIUS_MM / 10) ** 2, rel=0.08)
+    assert (flow.conservation, flow.warnings) == ("pass", [])
+
+
+def test_without_snapping_the_disc_is_summed_as_it_is(tube):
+    flow = flow_through_plane(tube, CENTRE_MM, RADIUS_MM / 2, snap=False)
+    # A parabola carries 7/16 of its flow within half its radius.
+    np.testing.assert_allclose(flow.flow_ml_s, 7 / 16 * FLOW_ML_S, atol=0.01 * FLOW_ML_S.max())
+    assert flow.area_cm2 == pytest.approx(np.pi * (RADIUS_MM / 20) ** 2, rel=0.02)
+
+
+def test_a_net_flow_that_is_truly_backward_has_a_fraction_above_one(tube):
+    pulse = np.array([1, -0.4, -0.4, -0.4, -0.3], np.float32)
+    leaking = replace(tube, velocity=tube.velocity[:, 1:2] * pulse[:, None, None, None])
+    flow = flow_through_plane(leaking, CENTRE_MM, 17, AXIS)
+    assert flow.summary()["regurgitant_fraction"] == pytest.approx(1.5, rel=0.01)
+    assert not flow.warnings
+
+
+def test_unevenly_spaced_frames_count_for_their_own_durations(tube):
+    flow = flow_through_plane(replace(tube, times_ms=np.array([25.0, 75, 125, 325, 625])), CENTRE_MM)
+    assert flow.summary()["net_volume_ml"] == pytest.approx(FLOW_ML_S @ [0.05, 0.05, 0.125, 0.25, 0.3], rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("times_ms", "problem"),
+    [
+        ([0, 500, 1000, 1500, 2000], "span 2500 ms"),
+        ([0, 10, 20, 30, 40], "span 50 ms"),
+        ([100, 300, 500, 700, 450], "do not rise"),
+        ([0, 0, 0, 0, 0], "no frame times"),
+        ([0, 200, np.nan, 600, 800], "no frame times"),
+    ],
+)
+def test_times_that_no_heart_has_give_no_volumes(times_ms, problem, tube):
+    flow = flow_through_plane(replace(tube, times_ms=np.array(times_ms, float)), CENTRE_MM)
+    (caution,) = flow.cautions
+    assert problem in caution.text
+    assert {name for name, value in flow.summary().items() if np.isnan(value)} == set(caution.numbers)
+    assert "net_volume_ml" in caution.numbers
+
+
+def test_a_region_serves_another_result_on_its_grid(tube):
+    region = flow_through_plane(tube, CENTRE_MM).region
+    halved = flow_through_region(replace(tube, velocity=tube.velocity / 2), region)
+    np.testing.assert_allclose(halved.flow_ml_s, FLOW_ML_S / 2, atol=0.005 * FLOW_ML_S.max())
+    with pytest.raises(FlowError, match="another grid"):
+        flow_through_region(replace(tube, affine=np.eye(4)), region)
+
+
+def test_planes_that_disagree_fail_the_conservation_check(tube):
+    gain = np.where(np.arange(SHAPE[0]) > SHAPE[0] // 2, 1.4, 1).astype(np.float32)
+    flow = flow_through_plane(replace(tube, velocity=tube.velocity * gain[:, None, None]), CENTRE_MM)
+    assert flow.conservation == "fail"
+    assert "neighbouring planes" in flow.warnings[0]
+    assert flow.uncertainty["net_volume_ml"] > 0.1 * flow.summary()["net_volume_ml"]
+
+
+def test_unwrapped_voxels_are_reported_only_in_their_own_lumen(tube):
+    for voxel, count in (((10, 15, 18), 1), ((10, 1, 1), 0)):
+        wraps = np.zeros(tube.velocity.shape, np.int8)
+        wraps[(0, 1, *voxel)] = 1
+        assert len(flow_through_plane(replace(tube, wraps=wraps), CENTRE_MM).warnings) == count
 
 
 def test_the_command_reads_a_mask_with_its_axes_in_another_order(tube, tmp_path):
@@ -54,9 +130,12 @@ def test_the_command_reads_a_mask_with_its_axes_in_another_order(tube, tmp_path)
 
 def test_what_cannot_be_measured_is_refused(tube):
     one_direction = replace(tube, velocity=tube.velocity[:1], directions=tube.directions[:1])
+    halved = replace(tube, **{name: getattr(tube, name)[..., :22] for name in ("velocity", "magnitude", "mask")})
     for message, measure in {
         "outside the images": lambda: flow_through_plane(tube, -CENTRE_MM, 10),
-        "beyond the images": lambda: flow_through_plane(tube, CENTRE_MM, 60),
+        "disc reaches beyond the images": lambda: flow_through_plane(tube, CENTRE_MM, 60, snap=False),
+        "lumen reaches beyond the images": lambda: flow_through_plane(halved, CENTRE_MM, 10),
+        "no vessel lies within 5 mm": lambda: flow_through_plane(tube, CENTRE_MM + 22 * plane_axes(AXIS)[0], 5),
         "did not measure": lambda: flow_through_plane(one_direction, CENTRE_MM, 10, AXIS),
         "one slice": lambda: flow_through_mask(tube, tube.pcmra > 1),
         "several labels": lambda: flow_through_mask(tube, tube.pcmra),
@@ -70,9 +149,8 @@ def test_from_scan_to_number_at_thirtyfold_undersampling():
     scan, truth = simulate(matrix=(22, 84, 24), frames=20, coils=10, rate=30, offset_cm_s=2)
     result = reconstruct(scan)
     for point_mm in ((-4, -34, 10), (4, 34, 0)):
-        found, true = (
-            flow_through_plane(each, point_mm, 17, (0, 0, -np.sign(point_mm[1]))).summary()
-            for each in (result, replace(result, velocity=truth.velocity))
-        )
+        normal = (0, 0, -np.sign(point_mm[1]))
+        found = flow_through_plane(result, point_mm, 17, normal).summary()
+        true = flow_through_plane(replace(result, velocity=truth.velocity), point_mm, 17, normal, snap=False).summary()
         assert found["net_volume_ml"] == pytest.approx(true["net_volume_ml"], rel=0.03)
         assert found["peak_velocity_cm_s"] == pytest.approx(true["peak_velocity_cm_s"], rel=0.05)

@@ -1,0 +1,68 @@
+"""Warnings about one measurement, each with the numbers that it touches.
+
+To add a warning, write a function of the result and the region, and list it in ``CHECKS``. The command, the table and
+the pictures then show it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from flowinfer.runtime.data.result import Result
+from flowinfer.runtime.flow.regions import BEYOND_THE_IMAGES, Region
+from flowinfer.runtime.flow.timing import timing_problem
+
+VOLUMES = ("net_volume_ml", "forward_volume_ml", "backward_volume_ml", "regurgitant_fraction", "mean_flow_ml_s")
+FLOWS = (*VOLUMES, "peak_flow_ml_s")
+VELOCITIES = (*FLOWS, "peak_velocity_cm_s")
+NUMBERS = (*VELOCITIES, "area_cm2")
+
+FEWEST_VOXELS_ACROSS = 4
+"""Below this, most of the lumen's voxels lie on its wall."""
+DOUBTFUL_STRAY_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Caution:
+    text: str
+    numbers: tuple[str, ...] = NUMBERS
+    """The names in ``Flow.summary()`` that it touches."""
+
+
+def cautions_for(result: Result, region: Region) -> list[Caution]:
+    return [caution for check in CHECKS for caution in check(result, region)]
+
+
+def count_in_lumen(is_marked: np.ndarray, region: Region) -> int:
+    """Return how many of the lumen's voxels, in all its planes, are marked anywhere in ``(..., Z, Y, X)``."""
+    voxels = np.unique(np.concatenate([patch.voxels[patch.is_lumen] for patch in region.patches]))
+    return int(is_marked.reshape(-1, np.prod(region.grid.shape))[:, voxels].any(0).sum())
+
+
+def _timing(result: Result, region: Region) -> Iterator[Caution]:
+    if problem := timing_problem(result.times_ms):
+        yield Caution(f"{problem}, so there are no volumes", VOLUMES)
+
+
+def _lumen(result: Result, region: Region) -> Iterator[Caution]:
+    if not (section := region.section):
+        return
+    if section.is_cut:
+        yield Caution(f"the lumen {BEYOND_THE_IMAGES}")
+    if section.stray_share > DOUBTFUL_STRAY_SHARE:
+        yield Caution(f"{section.stray_share:.0%} of the wall is unclear and was filled in; check the picture")
+    if (across := 2 * section.radius_mm / section.voxel_mm) < FEWEST_VOXELS_ACROSS:
+        yield Caution(f"the lumen is only {across:.1f} voxels across")
+
+
+def _unwrapping(result: Result, region: Region) -> Iterator[Caution]:
+    if result.wraps is not None and (count := count_in_lumen(result.wraps, region)):
+        yield Caution(f"the velocity passed the VENC in {count} of the lumen's voxels, and was unwrapped", VELOCITIES)
+
+
+def _reconstruction(result: Result, region: Region) -> Iterator[Caution]:
+    yield from map(Caution, result.attributes["warnings"])
+
+
+CHECKS = (_timing, _lumen, _unwrapping, _reconstruction)
