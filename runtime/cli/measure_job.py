@@ -10,13 +10,14 @@ from pathlib import Path
 import click
 
 from flowinfer.runtime.cli.measure_inputs import Point, read_mask
-from flowinfer.runtime.data.result import Result, read_result
+from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.errors import FlowError, explained, quoted
 from flowinfer.runtime.flow.field import FlowField
 from flowinfer.runtime.flow.flow_curve import DEFAULT_RADIUS_MM, flow_through_plane, vessels_in_mask
 from flowinfer.runtime.flow.vessels import Vessel, find_vessels
 from flowinfer.runtime.system.atomic import atomic_path, check_writable
 from flowinfer.runtime.writers import flow_table
+from flowinfer.runtime.writers.flow_h5 import read_result
 from flowinfer.runtime.writers.vessel_picture import describe, write_vessel_picture
 
 LONGEST_FILE_STEM = 80

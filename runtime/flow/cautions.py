@@ -62,7 +62,7 @@ def _unwrapping(result: Result, region: Region) -> Iterator[Caution]:
 
 
 def _reconstruction(result: Result, region: Region) -> Iterator[Caution]:
-    yield from map(Caution, result.attributes["warnings"])
+    yield from map(Caution, result.remarks.warnings)
 
 
 CHECKS = (_timing, _lumen, _unwrapping, _reconstruction)

@@ -77,7 +77,7 @@ def find_vessels(result: Result) -> list[Vessel]:
         flow = flow_through_region(result, lumen_region(field.grid, middle, ()))
         return bool(flow.flow_ml_s.max() >= ARTERIAL_PULSE * (flow.flow_ml_s @ cycle_shares(flow.times_ms)))
 
-    is_placed = not any(NO_ORIENTATION in warning for warning in result.attributes["warnings"])
+    is_placed = not any(NO_ORIENTATION in warning for warning in result.remarks.warnings)
     aorta = find_aorta(lines, is_artery) if is_placed else None
     named = _aortas(result, field, aorta, lines) if aorta else []
     used = (aorta.ascending.line, aorta.descending.line) if aorta else ()
