@@ -6,14 +6,15 @@ other change. Give a new one the default None, so that older files still open.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from pkgutil import resolve_name
 from typing import Any, Self
 
 import numpy as np
 
 from flowinfer.runtime.data.axes import PATIENT_AXES
+from flowinfer.runtime.data.corrections import Checks, Correction
 from flowinfer.runtime.data.header import Header
-from flowinfer.runtime.data.records import Checks, Correction, Provenance, Reading, Remarkable, Remarks, Solution
+from flowinfer.runtime.data.provenance import Provenance
+from flowinfer.runtime.data.records import Reading, Remarkable, Remarks, Solution
 from flowinfer.runtime.data.series import Acquired
 
 ALONG_AXIS_COSINE = 0.999
@@ -130,13 +131,6 @@ class Result(Remarkable):
 
 
 STORED_ARRAYS = {entry.name: entry for entry in fields(Result) if entry.metadata}
-
-
-def __getattr__(name: str) -> Any:
-    """Forward ``read_result``, which has moved to the writers, until ``flow-measure`` imports it from there."""
-    if name != "read_result":
-        raise AttributeError(name)
-    return resolve_name("flowinfer.runtime.writers.flow_h5:read_result")
 
 
 def remarks_on_scan(results: Sequence[Result]) -> Remarks:

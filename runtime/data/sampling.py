@@ -14,6 +14,8 @@ class Sampling:
     """Encodings, frames, partitions and lines: ``(V, T, Z, Y)``."""
     index: np.ndarray
     """``(N,)`` ascending, distinct flat indices into ``shape``."""
+    repeats: np.ndarray | None = None
+    """float32 ``(N,)``: how many readouts' worth were averaged into each sample. None stands for one each."""
 
     @classmethod
     def from_mask(cls, mask: np.ndarray) -> "Sampling":
@@ -40,8 +42,24 @@ class Sampling:
 
     @property
     def frame_rates(self) -> np.ndarray:
-        """``(T,)``, the true R of each frame."""
-        return math.prod(self.shape) / self.shape[1] / np.bincount(self.coordinates[1], minlength=self.shape[1])
+        """``(T,)``, the true R of each frame, which is infinite for an empty one."""
+        with np.errstate(divide="ignore"):
+            return math.prod(self.shape) / self.shape[1] / np.bincount(self.coordinates[1], minlength=self.shape[1])
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """``(N,)``, the ``repeats`` as an array."""
+        return np.ones(len(self.index), np.float32) if self.repeats is None else self.repeats
+
+    @cached_property
+    def radius(self) -> np.ndarray:
+        """``(N,)``, each sample's distance from the centre of k-space, where the edge is at 1."""
+        offsets = [(k - size // 2) / (size / 2) for k, size in zip(self.coordinates[2:], self.shape[2:], strict=True)]
+        return np.hypot(*offsets)
+
+    def where(self, keep: np.ndarray) -> "Sampling":
+        """Return the sampling of the samples that the boolean ``keep (N,)`` marks."""
+        return Sampling(self.shape, self.index[keep], None if self.repeats is None else self.repeats[keep])
 
     def select(self, encodings: Sequence[int]) -> tuple["Sampling", np.ndarray]:
         """The sampling of some ascending ``encodings``, and the positions of their samples in this one."""

@@ -9,10 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from flowinfer.runtime.data.corrections import Correction
 from flowinfer.runtime.data.encoding import VelocityEncoding
 from flowinfer.runtime.data.geometry import Geometry
 from flowinfer.runtime.data.readouts import Case
-from flowinfer.runtime.data.records import Correction, Reading, Remarkable, Remarks, Solution
+from flowinfer.runtime.data.records import Reading, Remarkable, Remarks, Solution
 from flowinfer.runtime.data.sampling import Sampling
 
 

@@ -5,8 +5,8 @@ from itertools import permutations, product
 import numpy as np
 import scipy.ndimage
 
+from flowinfer.runtime.data.corrections import DivergenceCheck
 from flowinfer.runtime.data.encoding import PARALLEL, direction_vectors, first_of_each
-from flowinfer.runtime.data.records import DivergenceCheck
 
 FRAMES = 3
 """Only this many frames are tested, those with the strongest flow."""

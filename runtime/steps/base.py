@@ -11,10 +11,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from flowinfer.runtime.data.corrections import Correction
 from flowinfer.runtime.data.header import Header
 from flowinfer.runtime.data.ownership import owned
 from flowinfer.runtime.data.readouts import Case, Readouts
-from flowinfer.runtime.data.records import Correction, Remarks
+from flowinfer.runtime.data.records import Remarks
 from flowinfer.runtime.data.series import Acquired, Images, Phases, Scan
 from flowinfer.runtime.settings import Settings
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from flowinfer.runtime.data.corrections import BackgroundCorrection, MaxwellCorrection, Unwrapping
 from flowinfer.runtime.data.encoding import flow_products
 from flowinfer.runtime.data.geometry import voxel_positions_mm
 from flowinfer.runtime.data.ownership import owned
-from flowinfer.runtime.data.records import BackgroundCorrection, MaxwellCorrection, Unwrapping
 from flowinfer.runtime.data.series import Images, Phases
 from flowinfer.runtime.flow.corrections.background import MIN_FRAMES, fit_background, static_tissue
 from flowinfer.runtime.flow.corrections.maxwell import MAGNET_AXES, TERMS, maxwell_correction_rad, stated_coefficients

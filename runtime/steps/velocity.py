@@ -8,7 +8,8 @@ import numpy as np
 
 from flowinfer.runtime.data.encoding import VelocityEncoding
 from flowinfer.runtime.data.ownership import owned
-from flowinfer.runtime.data.records import Provenance, Remarks
+from flowinfer.runtime.data.provenance import Provenance
+from flowinfer.runtime.data.records import Remarks
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.data.series import Acquired, Phases
 from flowinfer.runtime.flow.direction_check import check_directions

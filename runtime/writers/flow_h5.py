@@ -8,7 +8,9 @@ import h5py
 import numpy as np
 from pydantic import TypeAdapter
 
-from flowinfer.runtime.data.records import Checks, Provenance, Reading, Remarks, Solution, StoredCorrection
+from flowinfer.runtime.data.corrections import Checks, StoredCorrection
+from flowinfer.runtime.data.provenance import Provenance
+from flowinfer.runtime.data.records import Reading, Remarks, Solution
 from flowinfer.runtime.data.result import STORED_ARRAYS, Result
 from flowinfer.runtime.errors import FlowError, explained
 

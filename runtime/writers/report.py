@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image
 
-from flowinfer.runtime.data.records import BackgroundCorrection, Correction, Unwrapping
+from flowinfer.runtime.data.corrections import BackgroundCorrection, Correction, Unwrapping
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.solve.residual import POOR_FIT
 from flowinfer.runtime.writers.sampling_picture import sampling_picture

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from flowinfer.runtime import FlowError, read_result, write_outputs
-from flowinfer.runtime.data.records import BackgroundCorrection, Unwrapping
+from flowinfer.runtime.data.corrections import BackgroundCorrection, Unwrapping
 
 RELEASED = Path(__file__).parents[2] / "released"
 JSON_IN_RELEASE = ("settings", "corrections", "checks", "series", "heartbeats", "notes", "warnings")
