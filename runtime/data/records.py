@@ -47,6 +47,28 @@ class Heartbeats(Record):
     rejected: int
 
 
+class Breathing(Record):
+    """The breathing that was found in the raw data, and what was done about it."""
+
+    source: str = ""
+    """What it was looked for in: ``centre of k-space`` or ``navigator``. It is empty if the scan has neither."""
+    compensated: bool = False
+    reason: str = ""
+    """This says why nothing was compensated, as a phrase."""
+    times_s: tuple[float, ...] = ()
+    """The trace's times from the start of the scan. They are empty if no breathing was found."""
+    depth: tuple[float, ...] = ()
+    """The trace, which is 0 at the end of expiration and 1 at the usual end of inspiration."""
+    period_s: float | None = None
+    """The length of the usual breath."""
+    efficiency: float | None = None
+    """The readouts' mean weight, which is 1 if all count in full."""
+
+
+def _all_frames(frames_of_slices: list[tuple[int, ...]]) -> tuple[int, ...]:
+    return tuple(sorted(set().union(*frames_of_slices)))
+
+
 class Reading(Record):
     """How the raw data of a series was understood."""
 
@@ -58,6 +80,19 @@ class Reading(Record):
     slice_thickness_mm: float
     heartbeats: Heartbeats | None = None
     """These are known if the scan was binned by time."""
+    tick_ms: float = 2.5
+    """The unit in which the time stamps were read."""
+    inferred_frames: Annotated[tuple[int, ...], OverSlices(_all_frames)] = ()
+    """The frames, counted from 0, that are empty or far thinner than the usual one, and so rest on their neighbours."""
+    bad_readouts: Annotated[int, OverSlices(sum)] = 0
+    """The number of readouts with a spike or another fault, which were not used as they came."""
+    breathing: Breathing | None = None
+    """It is None in a result of release 0.1.0."""
+
+    def as_plain(self) -> dict[str, Any]:
+        """Leave out what an older result never recorded, so that storing it again claims nothing new."""
+        plain = super().as_plain()
+        return {name: value for name, value in plain.items() if name in self.model_fields_set}
 
 
 class Solution(Record):

@@ -112,6 +112,7 @@ class Accumulate(Step):
             series=series.counters,
             fourier="mirrored" if context.is_mirrored else "standard",
             encoding_counter=sorter.encoding_counter,
+            noise_whitened=False,
             slice_thickness_mm=geometry.voxel_mm[2],
             heartbeats=sorter.heartbeats,
         )
