@@ -34,12 +34,18 @@ def mean(arrays: Sequence[np.ndarray]) -> np.ndarray:
     return np.mean(arrays, 0)
 
 
-def _stored(over_slices: Callable[[Any], np.ndarray], *, needs_velocity: bool = False, **options: Any) -> Any:
-    """Declare a dataset of ``flow.h5``. ``over_slices`` makes a stack's array from those of its slices."""
-    return field(metadata={"over_slices": over_slices, "needs_velocity": needs_velocity}, **options)
+def _stored(
+    over_slices: Callable[[Any], np.ndarray], *, needs_velocity: bool = False, none_is_zero: bool = True, **options: Any
+) -> Any:
+    """Declare a dataset of ``flow.h5``. ``over_slices`` makes a stack's array from those of its slices.
+
+    A slice that lacks the array counts as zeros. Without ``none_is_zero``, the whole stack then lacks it.
+    """
+    metadata = {"over_slices": over_slices, "needs_velocity": needs_velocity, "none_is_zero": none_is_zero}
+    return field(metadata=metadata, **options)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Result(Remarkable):
     images: np.ndarray = _stored(along_z)
     """complex64 ``(V, T, Z, Y, X)``, before any phase correction."""
@@ -58,7 +64,10 @@ class Result(Remarkable):
     velocity_range_cm_s: np.ndarray = _stored(first, needs_velocity=True)
     """``(D,)``, the largest value that the encoding can give each component without unwrapping."""
     velocity_noise_cm_s: np.ndarray = _stored(np.fmax.reduce, needs_velocity=True)
-    """``(D,)``, the standard deviation of a voxel's velocity; NaN if the scan has too few frames to tell."""
+    """``(D,)``, the typical ``velocity_error_cm_s`` in flowing blood. Without that it is the scatter of a voxel's
+    velocity, or NaN if the scan has too few frames to tell."""
+    velocity_error_cm_s: np.ndarray | None = _stored(along_z, needs_velocity=True, none_is_zero=False, default=None)
+    """float32 ``(D, T, Z, Y, X)``, the standard error of ``velocity``, if the solver states one."""
     pcmra: np.ndarray = _stored(along_z, needs_velocity=True)
     """float32 ``(Z, Y, X)``, the angiogram."""
     wraps: np.ndarray | None = _stored(along_z, default=None)
@@ -74,7 +83,22 @@ class Result(Remarkable):
     timings_s: dict[str, float] = field(default_factory=dict)
     """Where the time went. This and the fields below are not stored."""
     acquired: Acquired | None = None
-    header: Header | None = field(default=None, repr=False)
+    header: Header | None = None
+
+    def __repr__(self) -> str:
+        frames, *size_zyx = self.magnitude.shape
+        size = " x ".join(str(count) for count in reversed(size_zyx))
+        voxel = " x ".join(f"{length:.3g}" for length in self.voxel_mm)
+        velocity = f"velocity {', '.join(self.component_names())}" if len(self.velocity) else "no velocity"
+        parts = [
+            self.series_name,
+            f"{size} voxels of {voxel} mm",
+            f"{frames} frame(s)",
+            velocity,
+            f"{self.solution.model} at R = {self.solution.rate:.1f}",
+            f"{len(self.remarks.warnings)} warning(s)",
+        ]
+        return f"<Result: {'; '.join(part for part in parts if part)}>"
 
     @property
     def attributes(self) -> dict[str, Any]:

@@ -16,6 +16,9 @@ from flowinfer.runtime.data.readouts import Case
 from flowinfer.runtime.data.records import Reading, Remarkable, Remarks, Solution
 from flowinfer.runtime.data.sampling import Sampling
 
+UNKNOWN_PHASE_RAD = np.pi / 3**0.5
+"""The standard error of a phase about which nothing is known."""
+
 
 @dataclass(frozen=True)
 class Acquired:
@@ -47,6 +50,8 @@ class Scan(Remarkable):
     """Images of ``samples`` and ``maps``, times this, are in the units of the raw data."""
     acquired: Acquired
     remarks: Remarks = field(default_factory=Remarks)
+    calibration: tuple[np.ndarray, Sampling] | None = None
+    """The samples ``(N, C, X)`` and sampling of reference lines that were acquired apart. Maps come from these."""
 
     @property
     def sampling(self) -> Sampling:
@@ -72,6 +77,9 @@ class Images(Remarkable):
     acquired: Acquired
     solution: Solution
     remarks: Remarks = field(default_factory=Remarks)
+    phase_error_rad: np.ndarray | None = None
+    """float32 ``(V - 1, T, Z, Y, X)``, the standard error of each encoding's phase against the first, if the solver
+    states it. It is at most ``UNKNOWN_PHASE_RAD``."""
 
     def remarked(self, remarks: Remarks) -> Self:
         return replace(self, remarks=self.remarks + remarks)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from flowinfer.runtime.data.fourier import resize_centred, to_image, to_kspace
-from flowinfer.runtime.data.series import Images
+from flowinfer.runtime.data.series import UNKNOWN_PHASE_RAD, Images
 from flowinfer.runtime.steps.base import Step
 from flowinfer.runtime.system.machine import require_memory
 
@@ -29,8 +29,9 @@ class ResampleImages(Step):
             yield images
             return
         shape = (*images.values.shape[:2], *final, images.values.shape[4])
-        # The images are later joined by magnitude and velocity, which are as large again.
-        require_memory(2 * images.values.itemsize * math.prod(shape), "the header's reconSpace")
+        # The images are later joined by magnitude and velocity, which are as large again. The error is half as large.
+        copies = 2 if images.phase_error_rad is None else 2.5
+        require_memory(int(copies * images.values.itemsize * math.prod(shape)), "the header's reconSpace")
         values = np.empty(shape, np.complex64)
         gain = math.sqrt(math.prod(padded) / math.prod(solved))
         for frame in np.ndindex(shape[:2]):
@@ -38,4 +39,15 @@ class ResampleImages(Step):
             if padded != solved:
                 volume = gain * to_image(resize_centred(to_kspace(volume, (0, 1)), padded, (0, 1)), (0, 1))
             values[frame] = resize_centred(volume, final, (0, 1))
-        yield replace(images, values=values)
+        error_rad = images.phase_error_rad
+        if error_rad is not None:
+            z, y = map(_nearest_solved, solved, padded, final)
+            error_rad = np.ascontiguousarray(error_rad[:, :, z[:, None], y])
+            error_rad[values[1:] == 0] = UNKNOWN_PHASE_RAD  # These margins were not encoded.
+        yield replace(images, values=values, phase_error_rad=error_rad)
+
+
+def _nearest_solved(solved: int, padded: int, final: int) -> np.ndarray:
+    """Return the nearest solved voxel for each final one along an axis. An error does not interpolate as images do."""
+    from_centre = (np.arange(final) - final // 2) * solved / padded
+    return (np.rint(from_centre).astype(int) + solved // 2) % solved

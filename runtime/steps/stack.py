@@ -76,7 +76,10 @@ def _stacked(slices: Sequence[Result], affine: np.ndarray, series: dict[str, int
     arrays: dict[str, Any] = {}
     for name, entry in STORED_ARRAYS.items():
         parts = [getattr(each, name) for each in slices]
-        if present := [part for part in parts if part is not None]:
+        present = [part for part in parts if part is not None]
+        if not present or (len(present) < len(parts) and not entry.metadata["none_is_zero"]):
+            arrays[name] = None
+        else:
             filled = [np.zeros_like(present[0]) if part is None else part for part in parts]
             arrays[name] = entry.metadata["over_slices"](filled)
     arrays["affine"] = affine

@@ -6,13 +6,14 @@ from importlib.metadata import version
 
 import numpy as np
 
-from flowinfer.runtime.data.encoding import VelocityEncoding
+from flowinfer.runtime.data.encoding import SCHEME_ROWS, VelocityEncoding
 from flowinfer.runtime.data.ownership import owned
 from flowinfer.runtime.data.provenance import Provenance
 from flowinfer.runtime.data.records import Remarks
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.data.series import Acquired, Phases
 from flowinfer.runtime.flow.direction_check import check_directions
+from flowinfer.runtime.flow.velocity_error import SHARED_REFERENCE_CORRELATION, decoded_error, typical_error_in_blood
 from flowinfer.runtime.flow.velocity_noise import velocity_noise_cm_s
 from flowinfer.runtime.steps.base import Step
 
@@ -21,14 +22,22 @@ PEAK_VOXELS = 10
 
 
 class DecodeVelocity(Step):
-    """Turn phases into velocity along the patient's axes, with its noise and the angiogram."""
+    """Turn phases into velocity along the patient's axes, with its error and the angiogram."""
 
     takes, gives = Phases, Result
     activity = "velocity"
 
     def process(self, phases: Phases) -> Iterator[Result]:
         acquired, encoding = phases.acquired, phases.acquired.encoding
-        velocity = _decoded(phases.values_rad, encoding.cm_s_per_rad.astype(np.float32))
+        cm_s_per_rad = encoding.cm_s_per_rad.astype(np.float32)
+        velocity = _decoded(phases.values_rad, cm_s_per_rad)
+        pcmra = _angiogram(velocity, phases.magnitude)
+        if phases.images.phase_error_rad is None or not len(velocity):
+            error_cm_s, noise_cm_s = None, velocity_noise_cm_s(velocity, phases.signal)
+        else:
+            correlation = SHARED_REFERENCE_CORRELATION if self.context.settings.scheme in SCHEME_ROWS else 0
+            error_cm_s = decoded_error(phases.images.phase_error_rad, cm_s_per_rad, correlation)
+            noise_cm_s = typical_error_in_blood(error_cm_s, pcmra, phases.signal)
         yield Result(
             images=phases.images.values,
             magnitude=phases.magnitude,
@@ -38,8 +47,9 @@ class DecodeVelocity(Step):
             velocity=velocity,
             directions=encoding.components,
             velocity_range_cm_s=encoding.range_cm_s,
-            velocity_noise_cm_s=velocity_noise_cm_s(velocity, phases.signal),
-            pcmra=_angiogram(velocity, phases.magnitude),
+            velocity_noise_cm_s=noise_cm_s,
+            velocity_error_cm_s=error_cm_s,
+            pcmra=pcmra,
             wraps=phases.wraps,
             provenance=self._provenance(encoding),
             reading=acquired.reading,
