@@ -13,7 +13,7 @@ from flowinfer.runtime.errors import FlowError, explained, quoted
 from flowinfer.runtime.readers import file_kinds
 from flowinfer.runtime.readers.file_kinds import FileKind
 from flowinfer.runtime.readers.inputs import SCAN_SUFFIXES
-from flowinfer.runtime.settings import Settings, split_list
+from flowinfer.runtime.settings import DOUBTFUL_VENC_FROM, DOUBTFUL_VENC_UP_TO, Settings, split_list
 from flowinfer.runtime.system.atomic import atomic_path, check_writable
 from flowinfer.runtime.writers.outputs import FORMATS, format_names, write_outputs
 
@@ -185,4 +185,9 @@ def _stated_encoding(given: dict[str, Any], encodings: int) -> dict[str, float |
             f"the array's {encodings} encoding(s) have {count} velocity direction(s), so --directions needs as many "
             "values, and --venc as many or one; check them, and V in --axes"
         )
-    return encoding_parameters(venc, directions, count)
+    parameters = encoding_parameters(venc, directions, count)
+    for name, value in parameters.items():
+        # Such a VENC was accepted only because it came with its unit, and a reader of the file will ask the same.
+        if isinstance(value, float) and not DOUBTFUL_VENC_UP_TO < value < DOUBTFUL_VENC_FROM:
+            parameters[name] = f"{value:g} cm/s"
+    return parameters

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from ismrmrd import xsd
 
+from flowinfer.runtime.data.axes import PATIENT_AXES
 from flowinfer.runtime.data.geometry import Geometry
 from flowinfer.runtime.data.readouts import BLOCK_READOUTS, TICK_MS, RawScan, Readouts
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.readers import mrd_header
-from flowinfer.runtime.settings import PATIENT_AXES, parse_directions
+from flowinfer.runtime.settings import parse_directions
 
 VOXEL_RANGE_MM = (0.02, 50)
 """From small-animal scans to thick slices. Sizes in metres or micrometres lie outside."""

@@ -14,7 +14,7 @@ from typing import BinaryIO
 import ismrmrd
 import numpy as np
 from scipy.spatial.transform import Rotation
-from twixtools import hdr_def, mdh_def, twixprot  # type: ignore[import-untyped, unused-ignore]
+from twixtools import hdr_def, mdh_def, twixprot
 
 from flowinfer.runtime.data.readouts import BLOCK_BYTES, BLOCK_READOUTS, NOT_IMAGE_DATA, RawScan, Readouts, flag_mask
 from flowinfer.runtime.errors import FlowError, explained

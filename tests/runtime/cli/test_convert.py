@@ -135,6 +135,15 @@ def test_no_orientation_is_made_up(arguments, tmp_path):
     assert "without --orientation" in run(main, *arguments, "--axes", "V,T,C,Z,Y,X", *STATED).stderr
     with open_scan(tmp_path / "scan.h5") as scan:
         assert not next(iter(scan.blocks)).head["read_dir"].any()
+    result = reconstruct(tmp_path / "scan.h5", venc=150, directions="read,phase,slice", model="zero-filled")
+    assert any("no orientation" in warning for warning in result.attributes["warnings"])
+
+
+def test_a_low_venc_needs_its_unit_only_once(arguments, tmp_path):
+    options = ("--axes", "V,T,C,Z,Y,X", *STATED, "--directions", "read,phase,slice", "--venc")
+    assert_refused(run(main, *arguments, *options, "5"), "m/s")
+    assert run(main, *arguments, *options, "5cm/s").exit_code == 0
+    np.testing.assert_allclose(reconstruct(tmp_path / "scan.h5", model="zero-filled").velocity_range_cm_s, 5, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from support import as_stream, assert_refused, run
 from twix_files import Line, flow_lines, flow_protocol, flow_twix, header_bytes, measurement_bytes, twix_bytes
 
-from flowinfer.runtime import FlowError, reconstruct
+from flowinfer.runtime import FlowError, read_result, reconstruct
 from flowinfer.runtime.cli.convert import main as convert
+from flowinfer.runtime.cli.infer import main as infer
 from flowinfer.runtime.data.header import Header
 from flowinfer.runtime.data.readouts import flag_mask
 from flowinfer.runtime.readers.sources import open_scan
@@ -68,8 +69,26 @@ def test_directions_are_proposed_but_never_taken_as_stated():
         "VENC_2": "80",
         "ProposedVelocityDirections": "phase,read,slice",
     }
-    with pytest.raises(FlowError, match="--directions"):
+    with pytest.raises(FlowError, match="--directions phase,read,slice"):
         reconstruct(io.BytesIO(flow_twix()), **PLAIN)
+
+
+def test_inspect_shows_the_proposal_and_nothing_of_the_patient(tmp_path):
+    (tmp_path / "meas.dat").write_bytes(flow_twix())
+    shown = run(infer, tmp_path / "meas.dat", "--inspect").output
+    assert "proposes --directions phase,read,slice. It states no signs" in shown
+    assert "Müller" not in shown
+
+
+def test_a_cohort_of_twix_files_lists_what_it_skips(tmp_path):
+    for name, data in (("a.dat", flow_twix()), ("b.dat", flow_twix()), ("c.raw", bytes(99))):
+        (tmp_path / name).write_bytes(data)
+    options = [f"--{name}={value}" for name, value in STATED.items()]
+    finished = run(infer, tmp_path, "-o", tmp_path / "out", "--format", "h5", *options)
+    assert finished.exit_code == 0
+    assert "c.raw: Philips raw data" in finished.stderr
+    for name in "ab":
+        assert_shows_the_blob(read_result(tmp_path / "out" / name / "flow.h5"))
 
 
 def test_an_unknown_direction_code_gives_no_proposal():
