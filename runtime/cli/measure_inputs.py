@@ -55,7 +55,7 @@ def read_points(path: Path) -> list[Point]:
         first, delimiter = _find_headings(path, lines)
         table = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
         headings = [_heading(cell) for cell in next(table)]
-        rows = [(first + table.line_num, [cell.strip() for cell in row]) for row in table if "".join(row).strip()]
+        rows = [(first + table.line_num, list(map(_plain, row))) for row in table if "".join(row).strip()]
     if repeated := [name for name in headings if name and headings.count(name) > 1]:
         raise FlowError(f"{path} has the column {quoted(repeated[0])} twice")
     points: list[Point] = []
@@ -67,6 +67,11 @@ def read_points(path: Path) -> list[Point]:
     if not points:
         raise FlowError(f"{path} holds no points")
     return points
+
+
+def _plain(cell: str) -> str:
+    """Return a cell on one line, without control characters."""
+    return "".join(filter(str.isprintable, " ".join(cell.split())))
 
 
 def _heading(cell: str) -> str:

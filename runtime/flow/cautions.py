@@ -21,6 +21,7 @@ NUMBERS = (*VELOCITIES, "area_cm2")
 FEWEST_VOXELS_ACROSS = 4
 """Below this, most of the lumen's voxels lie on its wall."""
 DOUBTFUL_STRAY_SHARE = 0.25
+DOUBTFUL_DARK_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Caution:
     text: str
     numbers: tuple[str, ...] = NUMBERS
     """The names in ``Flow.summary()`` that it touches."""
+    withholds: bool = False
+    """Whether those numbers are known to be wrong, and so are given as NaN."""
 
 
 def cautions_for(result: Result, region: Region) -> list[Caution]:
@@ -42,18 +45,27 @@ def count_in_lumen(is_marked: np.ndarray, region: Region) -> int:
 
 def _timing(result: Result, region: Region) -> Iterator[Caution]:
     if problem := timing_problem(result.times_ms):
-        yield Caution(f"{problem}, so there are no volumes", VOLUMES)
+        yield Caution(f"{problem}, so there are no volumes", VOLUMES, withholds=True)
 
 
 def _lumen(result: Result, region: Region) -> Iterator[Caution]:
     if not (section := region.section):
         return
     if section.is_cut:
-        yield Caution(f"the lumen {BEYOND_THE_IMAGES}")
+        yield Caution(f"the lumen {BEYOND_THE_IMAGES}", (*FLOWS, "area_cm2"), withholds=True)
+    elif section.is_grazed:
+        yield Caution("the lumen touches the edge of the images, so a little flow may be missed", (*FLOWS, "area_cm2"))
     if section.stray_share > DOUBTFUL_STRAY_SHARE:
         yield Caution(f"{section.stray_share:.0%} of the wall is unclear and was filled in; check the picture")
     if (across := 2 * section.radius_mm / section.voxel_mm) < FEWEST_VOXELS_ACROSS:
         yield Caution(f"the lumen is only {across:.1f} voxels across")
+
+
+def _signal(result: Result, region: Region) -> Iterator[Caution]:
+    """Warn of noise in a region that the user drew. The lumen that is found ends where the image turns dark."""
+    lumen = np.concatenate([patch.voxels[patch.is_lumen] for patch in region.patches])
+    if not region.section and (share := 1 - result.mask.flat[lumen].mean()) > DOUBTFUL_DARK_SHARE:
+        yield Caution(f"{share:.0%} of the region's voxels have no signal, so their velocity is noise", VELOCITIES)
 
 
 def _unwrapping(result: Result, region: Region) -> Iterator[Caution]:
@@ -65,4 +77,4 @@ def _reconstruction(result: Result, region: Region) -> Iterator[Caution]:
     yield from map(Caution, result.remarks.warnings)
 
 
-CHECKS = (_timing, _lumen, _unwrapping, _reconstruction)
+CHECKS = (_timing, _lumen, _signal, _unwrapping, _reconstruction)

@@ -35,14 +35,14 @@ class FlowField:
     """Boolean ``(Z, Y, X)``: where a vessel may have its centre."""
     slowest_cm_s: float
     fixed_normal: np.ndarray | None
-    """The normal of every plane, for a scan that cannot be cut at any angle."""
+    """The normal of the planes in slices, and in a scan that lacks one of the three directions."""
 
     @classmethod
     def of(cls, result: Result) -> "FlowField":
         require_velocity(result)
         normal = fixed_normal(result)
         to_patient = np.linalg.pinv(result.directions)
-        if normal is not None:
+        if normal is not None and not is_volume(result):  # Flow within a slice is not what can be measured there.
             to_patient = np.outer(normal, normal) @ to_patient
         to_patient = to_patient.astype(np.float32)
         white = result.white_level()
@@ -89,16 +89,21 @@ def component_weights(result: Result, normal: np.ndarray) -> np.ndarray | None:
     return weights if np.linalg.norm(result.directions.T @ weights - normal) <= UNMEASURED_SHARE else None
 
 
+def is_volume(result: Result) -> bool:
+    """Say whether the slices are enough, and thin enough, for a plane to cut across them."""
+    voxel_mm = result.voxel_mm
+    return bool(len(result.mask) >= THINNEST_SLAB and voxel_mm[2] <= THICKEST_SLICE_IN_PIXELS * voxel_mm[:2].max())
+
+
 def fixed_normal(result: Result) -> np.ndarray | None:
-    """Return None if planes may stand at any angle, and otherwise the one normal that they can have."""
-    slices, voxel_mm = len(result.mask), result.voxel_mm
-    is_volume = slices >= THINNEST_SLAB and voxel_mm[2] <= THICKEST_SLICE_IN_PIXELS * voxel_mm[:2].max()
-    if is_volume and len(result.velocity) == 3:
-        return None
+    """Return None if planes may stand at any angle, and otherwise the one normal that they all get."""
     through_slice = unit(result.affine[:3, 2])
-    if is_volume and component_weights(result, through_slice) is None:
-        return unit(result.directions[0].astype(float))
-    return through_slice
+    if is_volume(result) and len(result.velocity) == 3:
+        return None
+    if not is_volume(result) or component_weights(result, through_slice) is not None:
+        return through_slice
+    energies = [np.square(component[:, result.mask]).sum() for component in result.velocity]
+    return unit(result.directions[np.argmax(energies)].astype(float))
 
 
 def _systolic_weights(result: Result) -> np.ndarray:

@@ -108,7 +108,7 @@ def _snapped_region(
     # As many planes on one side as on the other, so that a steady change along the vessel cancels.
     place = next(place for place, each in enumerate(line) if each is section)
     pairs = zip(line[:place][::-1], line[place + 1 :], strict=False)
-    neighbours = [each for pair in pairs if not any(each.is_cut for each in pair) for each in pair]
+    neighbours = [each for pair in pairs if not any(each.is_grazed for each in pair) for each in pair]
     return lumen_region(field.grid, section, neighbours)
 
 

@@ -9,6 +9,9 @@ from flowinfer.runtime.flow.grid import plane_axes, unit
 from flowinfer.runtime.flow.walls import RAY_DIRECTIONS, RAYS, STEPS_PER_VOXEL, find_walls
 
 WIDEST_RADIUS_MM = 75
+GRAZED_SHARE = 2 / RAYS
+CUT_SHARE = 0.25
+"""A chord over a quarter of the wall takes 9% off a circle's area, and 4% off a parabola's flow."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,14 @@ class Section:
         return self.speed_cm_s * self.area_cm2
 
     @property
+    def is_grazed(self) -> bool:
+        """Whether the lumen reaches the edge of the images."""
+        return self.cut_share > GRAZED_SHARE
+
+    @property
     def is_cut(self) -> bool:
-        """Whether the edge of the images takes more than a graze off the lumen."""
-        return self.cut_share > 2 / RAYS
+        """Whether so much of it lies beyond that edge that its flow cannot be measured."""
+        return self.cut_share > CUT_SHARE
 
     @property
     def contour_mm(self) -> np.ndarray:

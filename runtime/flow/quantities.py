@@ -82,8 +82,9 @@ class Flow:
         return "doubtful" if self.scatter <= DOUBTFUL_SCATTER else "fail"
 
     def summary(self) -> dict[str, float]:
-        """Return the numbers. Volumes are NaN unless the frame times are those of a heartbeat."""
-        return _numbers(self.times_ms, self.flow_ml_s, self.peak_velocities_cm_s) | {"area_cm2": self.area_cm2}
+        """Return the numbers. Those that a caution withholds are NaN."""
+        numbers = _numbers(self.times_ms, self.flow_ml_s, self.peak_velocities_cm_s) | {"area_cm2": self.area_cm2}
+        return numbers | _withheld(self.cautions)
 
     def with_caution(self, caution: Caution) -> "Flow":
         return replace(self, cautions=(caution, *self.cautions))
@@ -105,8 +106,8 @@ def flow_through_region(result: Result, region: Region) -> Flow:
     misses = np.abs(flows_ml_s @ shares - np.median(flows_ml_s @ shares))
     is_usual = misses <= OUTLYING_IN_MEDIAN_DEVIATIONS * np.median(misses)
     flow_ml_s = flows_ml_s[is_usual].mean(0)
-    uncertainty = _uncertainty(result, region, flows_ml_s, borders_ml_s.mean(0), peaks_cm_s)
     cautions = tuple(cautions_for(result, region))
+    uncertainty = _uncertainty(result, region, flows_ml_s, borders_ml_s.mean(0), peaks_cm_s) | _withheld(cautions)
     flow = Flow(
         result.times_ms, flow_ml_s, np.median(peaks_cm_s[:3], axis=0), region, flows_ml_s, uncertainty, cautions
     )
@@ -126,6 +127,10 @@ def along_net_flow(result: Result, region: Region) -> Flow:
 def runs_against_normal(times_ms: np.ndarray, flow_ml_s: np.ndarray) -> bool:
     """Say whether both the net flow and the peak are negative. In regurgitation, however severe, the peak is not."""
     return bool(flow_ml_s @ cycle_shares(times_ms) < 0 and -flow_ml_s.min() > flow_ml_s.max())
+
+
+def _withheld(cautions: tuple[Caution, ...]) -> dict[str, float]:
+    return {name: np.nan for caution in cautions if caution.withholds for name in caution.numbers}
 
 
 def _sum(result: Result, patch: Patch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -144,8 +144,8 @@ def mask_region(grid: Grid, by_frame: np.ndarray) -> Region:
 def _drawn_patch(grid: Grid, positions_mm: np.ndarray, normal: np.ndarray, areas_cm2: np.ndarray) -> Patch:
     """Return a patch whose border is the user's word, so that every sample counts in full."""
     voxels, interpolation = _compact(grid.interpolation(positions_mm))
-    everywhere = np.ones(len(voxels), bool)
-    return Patch(normal, voxels, interpolation, areas_cm2, np.zeros((len(areas_cm2), 1)), everywhere, ~everywhere)
+    is_lumen, is_rim = np.isin(voxels, grid.nearest_voxels(positions_mm)), np.zeros(len(voxels), bool)
+    return Patch(normal, voxels, interpolation, areas_cm2, np.zeros((len(areas_cm2), 1)), is_lumen, is_rim)
 
 
 def _square(half_width_mm: float, step_mm: float) -> np.ndarray:

@@ -24,6 +24,8 @@ OFF_CENTRE_COST = 0.08
 STRAY_COST = 0.3
 SHORTEST_IN_RADII = 2.5
 """A shorter piece is a heart chamber or an eddy, unless it runs right through the slab."""
+SURELY_TUBE_IN_RADII = 8
+"""No chamber is this long, so such a piece is listed even if it measures badly."""
 THINNEST_IN_VOXELS = 2.5
 USUAL_STRAYS = 0.2
 """Most sections of a tube have fewer stray rays than this, and those of a heart chamber more."""
@@ -105,8 +107,9 @@ def best_place(sections: Sequence[Section]) -> tuple[Section, list[Section]]:
 
 
 def _uncut(sections: Sequence[Section]) -> list[Section]:
-    """Return the sections that lie wholly in the images, or all of them if none does."""
-    return [section for section in sections if not section.is_cut] or list(sections)
+    """Return the sections that lie wholly in the images; failing that, those that nearly do, or else all."""
+    whole = [section for section in sections if not section.is_grazed]
+    return whole or [section for section in sections if not section.is_cut] or list(sections)
 
 
 def _flow_if_vessel(result: Result, field: FlowField, line: Sequence[Section]) -> Flow | None:
@@ -117,15 +120,14 @@ def _flow_if_vessel(result: Result, field: FlowField, line: Sequence[Section]) -
     step_mm = 2 * field.grid.spacing_mm(section.normal[None])
     ends_mm = [line[0].centre_mm - step_mm * line[0].normal, line[-1].centre_mm + step_mm * line[-1].normal]
     runs_through = not field.grid.contains(np.array(ends_mm)).any()
-    if (
-        (lengths_mm(_uncut(line))[-1] < SHORTEST_IN_RADII * section.radius_mm and not runs_through)
-        or 2 * section.radius_mm < THINNEST_IN_VOXELS * section.voxel_mm
-        or (neighbours and np.median([each.stray_share for each in line]) > USUAL_STRAYS)
-        or section.speed_cm_s < field.slowest_cm_s
-    ):
+    length_in_radii = lengths_mm(_uncut(line))[-1] / section.radius_mm
+    is_faint = 2 * section.radius_mm < THINNEST_IN_VOXELS * section.voxel_mm or section.speed_cm_s < field.slowest_cm_s
+    if is_faint or (length_in_radii < SHORTEST_IN_RADII and not runs_through):
         return None
     flow = along_net_flow(result, lumen_region(field.grid, section, neighbours))
-    return None if is_noise(result, flow.region) or flow.scatter > WORST_SCATTER else flow
+    is_ragged = flow.scatter > WORST_SCATTER or np.median([each.stray_share for each in line]) > USUAL_STRAYS
+    is_chamber = bool(neighbours) and is_ragged and length_in_radii < SURELY_TUBE_IN_RADII
+    return None if is_chamber or is_noise(result, flow.region) else flow
 
 
 def is_noise(result: Result, region: Region) -> bool:
@@ -145,7 +147,9 @@ def _aortas(result: Result, field: FlowField, aorta: Aorta, lines: Sequence[Sequ
         flow_through_region(result, lumen_region(field.grid, *best_place(limb.sections))) for limb in (up, down)
     )
     if not aorta.is_sure:
-        up_flow = up_flow.with_caution(Caution("named by its place, right of a like artery; check the picture"))
+        up_flow = up_flow.with_caution(
+            Caution("named by its place, as the right one of two rising arteries; see the picture")
+        )
     up_ml, down_ml = (flow.summary()["net_volume_ml"] for flow in (up_flow, down_flow))
     doubt_ml = np.hypot(up_flow.uncertainty["net_volume_ml"], down_flow.uncertainty["net_volume_ml"])
     if down_ml - up_ml > max(2 * doubt_ml, DOUBTFUL_SCATTER * abs(up_ml)):

@@ -109,8 +109,9 @@ def describe(flow: Flow) -> str:
 
     volumes = f"net {number('net_volume_ml', 1)} mL, regurgitant fraction {number('regurgitant_fraction', 2)}"
     if np.isnan(numbers["net_volume_ml"]):
-        volumes = f"no volumes, peak flow {number('peak_flow_ml_s', 0)} mL/s"
-    return f"{volumes}, peak {number('peak_velocity_cm_s', 0)} cm/s, area {flow.area_cm2:.1f} cm2"
+        volumes = "no volumes"
+    area = "" if np.isnan(numbers["area_cm2"]) else f", area {flow.area_cm2:.1f} cm2"
+    return f"{volumes}, peak {number('peak_velocity_cm_s', 0)} cm/s{area}"
 
 
 def _draw_place(axes: Axes, result: Result, vessel: Vessel) -> None:

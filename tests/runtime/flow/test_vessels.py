@@ -122,6 +122,26 @@ def test_what_may_not_be_the_aorta_is_only_numbered(leaking):
     assert "directions reversed" in reversed_vessels[0].flow.warnings[0]
 
 
+def test_a_vessel_that_the_slab_cuts_has_no_flow_numbers():
+    (vessel,) = find_vessels(axial([straight((58, 0, 0), UP, 12, 70)]))
+    assert np.isnan(numbers([vessel])).all()
+    assert "beyond the images" in vessel.flow.warnings[0]
+
+
+def test_a_volume_that_lacks_a_direction_is_cut_across_its_main_flow(leaking):
+    arrays = {name: getattr(leaking, name)[1:] for name in ("velocity", "directions")}
+    vessels = find_vessels(replace(leaking, **arrays))
+    assert names(vessels)[:2] == AORTAS
+    assert numbers(vessels)[:2] == pytest.approx([70, 70], rel=0.03)
+
+
+def test_a_mask_that_takes_in_lung_is_reported():
+    result = axial([straight((0, 0, 0), UP, 10, 50)], lung_from_mm=0)
+    mask = np.zeros(result.mask.shape)
+    mask[0, 28:44, 24:40] = 1
+    assert "no signal" in vessels_in_mask(result, mask)[0].flow.warnings[0]
+
+
 def test_more_flow_downstream_than_upstream_is_reported():
     vessels = find_vessels(axial([straight((0, -30, 0), UP, 13, 55), straight((15, 30, 0), DOWN, 11, 70)], snr=200))
     assert names(vessels) == AORTAS
