@@ -94,7 +94,8 @@ def regurgitation() -> None:
     rng = np.random.default_rng(0)
     kspace = np.empty((*images.shape[:2], *truth.maps.shape), np.complex64)
     for index in np.ndindex(images.shape[:2]):
-        kspace[index] = to_kspace(images[index] * truth.maps) + complex_noise(truth.maps.shape, rng) / protocol.snr
+        noise = complex_noise(truth.maps.shape, rng) / protocol.snr
+        kspace[index] = to_kspace(images[index] * truth.maps, (1, 2, 3)) + noise
     scan = KSpace(kspace, sampling_mask(protocol.pattern, images.shape[:4], RATE, rng), geometry, HEARTBEAT_MS / frames)
     result, vessels = solve_and_find("regurgitation", scan, venc=protocol.venc_cm_s, directions="read,phase,slice")
     for vessel in vessels:
@@ -102,7 +103,9 @@ def regurgitation() -> None:
 
 
 def chest(data: Path, background: int | str) -> None:
-    result, vessels = solve_and_find(f"chest, background {background}", data / "chest" / "gated.h5", background=background)
+    result, vessels = solve_and_find(
+        f"chest, background {background}", data / "chest" / "gated.h5", background=background
+    )
     with np.load(data / "chest" / "truth.npz") as file:
         images, roi = file["images_in_roi"], file["roi"]
     along_axes = np.angle(images[1:] * images[0].conj()) * CHEST_VENC_CM_S / np.pi
