@@ -48,6 +48,12 @@ def _timing(result: Result, region: Region) -> Iterator[Caution]:
         yield Caution(f"{problem}, so there are no volumes", VOLUMES, withholds=True)
 
 
+def _inferred_frames(result: Result, region: Region) -> Iterator[Caution]:
+    if frames := result.reading.inferred_frames:
+        listed = ", ".join(map(str, frames))
+        yield Caution(f"these frames, counted from 0, are mostly inferred from their neighbours: {listed}", VELOCITIES)
+
+
 def _lumen(result: Result, region: Region) -> Iterator[Caution]:
     if not (section := region.section):
         return
@@ -77,4 +83,4 @@ def _reconstruction(result: Result, region: Region) -> Iterator[Caution]:
     yield from map(Caution, result.remarks.warnings)
 
 
-CHECKS = (_timing, _lumen, _signal, _unwrapping, _reconstruction)
+CHECKS = (_timing, _inferred_frames, _lumen, _signal, _unwrapping, _reconstruction)

@@ -11,8 +11,7 @@ from flowinfer.runtime.flow.grid import Grid, unit
 FLUX, ANGIOGRAM, BRIGHTNESS = slice(0, 3), 3, 4
 """The channels of ``FlowField.maps``."""
 SLOWEST_SHARE_OF_VENC = 0.04
-SLOWEST_IN_NOISE_LEVELS = 2
-"""Flow counts as such above both of these."""
+"""Flow counts as such above this, and above the noise of one voxel."""
 DIASTOLE_WEIGHT = 0.05
 """The quietest frame counts this much beside the busiest, so that steady flow has weights too."""
 FRAMES_FOR_SMOOTH_FLOW = 8
@@ -65,7 +64,7 @@ class FlowField:
         maps = np.stack([*flux, np.sqrt(np.maximum(power, 0) / frames), brightness], -1, dtype=np.float32)
         slowest_cm_s = np.fmax(
             SLOWEST_SHARE_OF_VENC * result.velocity_range_cm_s.min(),
-            SLOWEST_IN_NOISE_LEVELS * result.velocity_noise_cm_s.max(),
+            result.velocity_noise_cm_s.max(),
         )
         return cls(Grid(result.affine, result.mask.shape), maps, result.mask, float(slowest_cm_s), normal)
 

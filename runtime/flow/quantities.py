@@ -197,4 +197,10 @@ def _uncertainty(
 
 def _noise_cm_s(result: Result, region: Region) -> np.ndarray:
     """Return the standard deviation ``(m, T)`` of the velocity in each voxel of the first patch."""
-    return np.full((len(region.patches[0].voxels), len(result.times_ms)), result.velocity_noise_cm_s.max())
+    z, y, x = np.unravel_index(region.patches[0].voxels, result.mask.shape)
+    if result.velocity_error_cm_s is None:
+        return np.full((len(z), len(result.times_ms)), result.velocity_noise_cm_s.max())
+    # The error is huge in the dark voxels beyond the wall, but those hardly count in the sum.
+    errors_cm_s = result.velocity_error_cm_s[:, :, z, y, x].max(0).T
+    is_lumen = region.patches[0].is_lumen
+    return np.where(is_lumen[:, None], errors_cm_s, np.median(errors_cm_s[is_lumen], axis=0))

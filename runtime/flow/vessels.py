@@ -121,8 +121,9 @@ def _flow_if_vessel(result: Result, field: FlowField, line: Sequence[Section]) -
     ends_mm = [line[0].centre_mm - step_mm * line[0].normal, line[-1].centre_mm + step_mm * line[-1].normal]
     runs_through = not field.grid.contains(np.array(ends_mm)).any()
     length_in_radii = lengths_mm(_uncut(line))[-1] / section.radius_mm
-    is_faint = 2 * section.radius_mm < THINNEST_IN_VOXELS * section.voxel_mm or section.speed_cm_s < field.slowest_cm_s
-    if is_faint or (length_in_radii < SHORTEST_IN_RADII and not runs_through):
+    is_thin = 2 * section.radius_mm < THINNEST_IN_VOXELS * section.voxel_mm
+    is_slow = max(each.speed_cm_s for each in line) < field.slowest_cm_s
+    if is_thin or is_slow or (length_in_radii < SHORTEST_IN_RADII and not runs_through):
         return None
     flow = along_net_flow(result, lumen_region(field.grid, section, neighbours))
     is_ragged = flow.scatter > WORST_SCATTER or np.median([each.stray_share for each in line]) > USUAL_STRAYS

@@ -104,6 +104,22 @@ def test_planes_that_disagree_fail_the_conservation_check(tube):
     assert flow.uncertainty["net_volume_ml"] > 0.1 * flow.summary()["net_volume_ml"]
 
 
+def test_inferred_frames_are_reported_with_the_numbers(tube):
+    thin = replace(tube, reading=tube.reading.model_copy(update={"inferred_frames": (1, 4)}))
+    (caution,) = flow_through_plane(thin, CENTRE_MM).cautions
+    assert caution.text.endswith("1, 4")
+    assert "peak_velocity_cm_s" in caution.numbers
+
+
+def test_a_single_plane_takes_its_uncertainty_from_the_voxels_errors(tube):
+    mask = (tube.pcmra > 0.5) & (np.arange(SHAPE[0]) == 8)[:, None, None]
+    flow = flow_through_mask(replace(tube, velocity_error_cm_s=np.full_like(tube.velocity, 5)), mask)
+    noise_ml = 5 * 0.15 * 0.18 * 0.2 * np.sqrt(mask.sum() * len(PULSE))
+    offset_ml = 0.002 * tube.velocity_range_cm_s.min() * flow.area_cm2
+    assert flow.uncertainty["net_volume_ml"] == pytest.approx(np.hypot(noise_ml, offset_ml), rel=0.01)
+    assert flow.uncertainty["peak_velocity_cm_s"] == pytest.approx(5)
+
+
 def test_unwrapped_voxels_are_reported_only_in_their_own_lumen(tube):
     for voxel, count in (((10, 15, 18), 1), ((10, 1, 1), 0)):
         wraps = np.zeros(tube.velocity.shape, np.int8)
