@@ -7,6 +7,7 @@ with X in image space.
 
 import math
 
+import numpy as np
 import torch
 from torch.nn import functional as nn
 
@@ -59,7 +60,7 @@ def interpolate(values, knots, low, step, top):
     return knots[below] + (position - below) * (knots[below + 1] - knots[below])
 
 
-def jssl(weights, kspace, mask, maps, rate):
+def jssl(weights, kspace, mask, maps, rate, conditioned=True, momentum=True, refine_maps=True):
     magnitudes = kspace.abs()[mask.expand_as(kspace)]
     scale = magnitudes.clamp_max(magnitudes.quantile(0.995)).square().mean().sqrt()
     kspace = kspace / scale
@@ -69,12 +70,12 @@ def jssl(weights, kspace, mask, maps, rate):
         layer = weights.layer(f"network.csm_refine.{name}", *shape, 3, 3, dtype=torch.complex64)
         return nn.conv2d(nn.pad(planes, (1, 1, 1, 1), mode="reflect"), *layer)
 
-    hidden = convolve(maps.permute(0, 3, 2, 1).flatten(0, 1)[:, None], "c1", 16, 1)
-    hidden = (
-        hidden * (hidden.abs() + weights("network.csm_refine.act.bias", 1, 16, 1, 1)).relu() / (hidden.abs() + 1e-3)
-    )
-    maps = maps + convolve(hidden, "c2", 1, 16).reshape(len(maps), -1, *hidden.shape[2:]).permute(0, 3, 2, 1)
-    maps = maps / maps.norm(dim=0)
+    if refine_maps:
+        hidden = convolve(maps.permute(0, 3, 2, 1).flatten(0, 1)[:, None], "c1", 16, 1)
+        threshold = weights("network.csm_refine.act.bias", 1, 16, 1, 1)
+        hidden = hidden * (hidden.abs() + threshold).relu() / (hidden.abs() + 1e-3)
+        maps = maps + convolve(hidden, "c2", 1, 16).reshape(len(maps), -1, *hidden.shape[2:]).permute(0, 3, 2, 1)
+        maps = maps / maps.norm(dim=0)
     for stage in range(2):
         cell, regulariser = f"network.cell_list.{stage}.", 0
         for number, axes in enumerate(("xyz", "xyt", "yzt", "xzt"), 1):
@@ -91,10 +92,12 @@ def jssl(weights, kspace, mask, maps, rate):
         shaped = interpolate(error, weights(f"{cell}activation5.interpolator.coeff", 71), -7, 0.2, 6.8)
         for_prior, for_data = (
             nn.softplus(interpolate(rate, weights(f"{cell}lamb_{term}_modulation.yK", 71, 1)[:, 0], 9, 0.6, 51))
+            if conditioned
+            else weights(f"{cell}lamb_{term}", mean=1)
             for term in ("ru", "du")
         )
         data = combine(torch.view_as_complex(shaped), maps)
-        step = for_prior * regulariser + for_data * data + weights(f"{cell}alpha").sigmoid() * step
+        step = for_prior * regulariser + for_data * data + momentum * weights(f"{cell}alpha").sigmoid() * step
         images = images - step
     return images * scale
 
@@ -127,8 +130,13 @@ def flowmodl(weights, kspace, mask, maps, rate):
     return images * scale
 
 
+def clear_scale(knots, rate):
+    """The paper's alpha for one filter: R exp(s), where s is linear in 1 / R between 5 knots from 1/51 to 1/9."""
+    return rate * math.exp(np.interp(1 / rate, np.linspace(1 / 51, 1 / 9, 5), knots))
+
+
 def clear_objective(weights, images, kspace, mask, maps, rate):
-    """Of one encoding, which is scaled already."""
+    """The objective of the authors' code, for one encoding that is scaled already."""
 
     def huber(values):
         return torch.where(values <= 1, values**2 / 2, values - 0.5)

@@ -4,6 +4,7 @@ import hashlib
 import math
 import tomllib
 from bisect import bisect_right
+from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
@@ -30,6 +31,8 @@ DATA_KEYS = ("data", "self_supervised_data", "validation_data")
 
 
 class Phase(Variety):
+    """A stretch of training with one kind of example."""
+
     steps: PositiveInt
     voxel_frames: int = Field(default=64000, gt=0, le=10_000_000)
     """The size of each simulated slab, and of the strip that is cut from a recorded 2D scan: voxels times frames."""
@@ -59,6 +62,8 @@ class Phase(Variety):
 
 
 class SelfSupervision(BaseModel):
+    """How samples are withheld for SSDU (Yaman et al., 2020, doi:10.1002/mrm.28378)."""
+
     model_config = Variety.model_config
 
     withheld_share: float = Field(default=0.2, gt=0, lt=1)
@@ -71,6 +76,8 @@ class SelfSupervision(BaseModel):
 
 
 class Recipe(BaseModel):
+    """All that decides a run's weights. The manual's page on training explains each key."""
+
     model_config = Variety.model_config
 
     format_version: Literal[1] = 1
@@ -92,17 +99,19 @@ class Recipe(BaseModel):
 
     phases: list[Phase] = Field(min_length=1)
     learning_rate: PositiveFloat
-    """Adam's, for all that Muon does not train."""
+    """AdamW trains at this rate all that Muon does not."""
     matrix_learning_rate: PositiveFloat | None = None
-    """Muon's, for inner kernels."""
+    """If this is given, Muon trains the inner kernels at this rate."""
     weight_decay: NonNegativeFloat = 0.01
     schedule: Literal["linear", "cosine"] = "linear"
     warm_up_steps: PositiveInt = 100
     plateau_factor: float = Field(default=1, gt=0, le=1)
     plateau_patience: NonNegativeInt = 2
-    """The rates are multiplied by the factor when more validations than this in a row bring no gain."""
-    clip: bool = True
-    """Whether each example's gradient is cut to length 1."""
+    """The rates are multiplied by the factor when more periods of ``validate_every`` steps in a row bring no gain."""
+    plateau_on: Literal["validation", "training"] = "validation"
+    """The loss that must fall: that of the validation examples, or the mean of the period's training losses."""
+    clip: bool | Literal["sum"] = True
+    """Whether each example's gradient is cut to length 1. With "sum", that of the whole step is cut instead."""
     max_loss: PositiveFloat | None = None
     """A step with a higher loss is skipped, and the weights go back to a recent snapshot."""
     average_steps: PositiveInt | None = None
@@ -160,8 +169,13 @@ class Recipe(BaseModel):
         phases = [each.model_copy(update={"steps": n}) for each, n in zip(self.phases, counts, strict=True) if n]
         return self.model_copy(update={"phases": phases, "warm_up_steps": min(self.warm_up_steps, 1 + steps // 10)})
 
+    def with_rates(self, rates: Sequence[float]) -> "Recipe":
+        """The recipe with every phase undersampled at these accelerations R alone."""
+        phases = [phase.model_copy(update={"rates": list(rates)}) for phase in self.phases]
+        return self.model_copy(update={"phases": phases})
+
     def without_paths(self) -> "Recipe":
-        """As a checkpoint stores it: the names of scans and their folders may be patients'."""
+        """The recipe as a checkpoint stores it. The names of scans and their folders may be patients'."""
         changes: dict[str, Any] = {key: [_digest(name) for name in getattr(self, key)] for key in DATA_KEYS}
         return self.model_copy(update=changes | {"start_from": self.start_from and Path(self.start_from).name})
 

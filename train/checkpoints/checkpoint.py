@@ -10,21 +10,23 @@ from flowinfer.runtime.engines.contract import Coverage, ModelInfo
 from flowinfer.runtime.errors import FlowError, explained
 from flowinfer.runtime.system.atomic import atomic_path
 from flowinfer.train.checkpoints.importers import imported_contents
+from flowinfer.train.checkpoints.migrations import FORMAT_VERSION, migrated
 from flowinfer.train.models import build_model
 from flowinfer.train.recipe import Recipe
 from flowinfer.train.unrolling.method import Method
 
-FORMAT_VERSION = 2
 SHIPPED_WEIGHTS = Path(__file__).parents[1] / "weights"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model after ``step`` steps of its ``recipe``."""
+
     model: Method
     recipe: Recipe
     step: int
     coverage: Coverage | None
-    """None until training has begun."""
+    """The scans that the model has been trained on. It is None until training has begun."""
     progress: dict[str, Any] = field(default_factory=dict)
     """What carrying on needs: the optimisers' state and, where ``model`` is a moving average, the raw weights."""
 
@@ -33,6 +35,7 @@ class Checkpoint:
         return replace(self, progress={})
 
     def info(self) -> ModelInfo:
+        """What an exported model states about itself."""
         assert self.coverage
         model, recipe = self.model, self.recipe
         coverage = self.coverage.model_dump()
@@ -65,7 +68,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def load_checkpoint(name: str | Path) -> Checkpoint:
-    """A shipped checkpoint by name, or a file of ours or of a paper's authors. The model is in evaluation mode."""
+    """Read a shipped checkpoint by name, or a file of ours or of a paper's authors. The model is set to evaluate."""
     path = {path.stem: path for path in SHIPPED_WEIGHTS.glob("*.pt")}.get(str(name), Path(name))
     with explained(f"cannot read the checkpoint {name}", OSError), path.open("rb") as file:
         try:
@@ -78,6 +81,7 @@ def load_checkpoint(name: str | Path) -> Checkpoint:
             contents = imported_contents(contents) | {"format_version": FORMAT_VERSION}
         if contents["format_version"] > FORMAT_VERSION:
             raise FlowError(f"{name} was written by a newer flowinfer; upgrade to read it")
+        contents = migrated(contents)
         recipe = Recipe.model_validate(contents["recipe"])
         model = build_model(recipe.method, recipe.architecture)
         model.load_state_dict(contents["state_dict"])

@@ -19,6 +19,11 @@ from flowinfer.train.recipe import Phase, Recipe
 State = Mapping[str, Tensor]
 Contents = dict[str, Any]
 
+FLOWVN_BRANCHES = ("xyz", "xyt", "yzt", "xzt")
+"""FlowVN's and JSSL-VN's names for the branches, in the order of their activations' numbers."""
+JSSL_PLANES = 7
+"""JSSL-VN runs on every slab of this many readout positions."""
+
 
 def imported_contents(contents: Mapping[str, Any]) -> Contents:
     """What a checkpoint of ours would hold, given what one of a paper's authors holds."""
@@ -51,14 +56,17 @@ def _contents(paper: str, method: str, scaling: Scaling, architecture: dict[str,
 
 
 def _under(state: State, prefix: str) -> dict[str, Tensor]:
+    """The tensors whose names start with ``prefix``, under the rest of their names."""
     return {key.removeprefix(prefix): values for key, values in state.items() if key.startswith(prefix)}
 
 
 def _count(state: State, prefix: str) -> int:
+    """The length of the list of modules called ``prefix``."""
     return len({key.partition(".")[0] for key in _under(state, prefix)})
 
 
 def _reordered(kernel: Tensor, theirs: str, ours: str) -> Tensor:
+    """A kernel whose last axes are named ``theirs``, with those axes in the order ``ours``."""
     return kernel.permute(0, 1, *(2 + theirs.index(axis) for axis in ours))
 
 
@@ -69,6 +77,8 @@ def _pair(values: Tensor) -> Tensor:
 def _variational_network(state: State) -> Contents:
     is_flowvn = "network.cell_list.0.activation1.interpolator.yk" in state
     filters, _, size, _, _ = state["network.cell_list.0.conv_kernel_xyz"].shape
+    conditioned = "network.cell_list.0.lamb_ru" not in state
+    weight_name = "lamb_{}_modulation.yK" if conditioned else "lamb_{}"
     stages, ours = _count(state, "network.cell_list."), {}
 
     def knots(cell: State, number: int) -> Tensor:
@@ -81,25 +91,25 @@ def _variational_network(state: State) -> Contents:
 
     for stage in range(stages):
         cell, prefix = _under(state, f"network.cell_list.{stage}."), f"stages.{stage}."
-        names = [next(name for name in ("xyz", "xyt", "yzt", "xzt") if set(name) == set(axes)) for axes in BRANCHES]
+        names = [next(name for name in FLOWVN_BRANCHES if set(name) == set(axes)) for axes in BRANCHES]
         for number, (name, axes) in enumerate(zip(names, BRANCHES, strict=True)):
             ours[f"{prefix}kernels.{number}"] = _reordered(cell[f"conv_kernel_{name}"], name, axes)
-        ours[f"{prefix}response_knots"] = torch.stack(
-            [knots(cell, 1 + ("xyz", "xyt", "yzt", "xzt").index(name)) for name in names]
-        )
+        ours[f"{prefix}response_knots"] = torch.stack([knots(cell, 1 + FLOWVN_BRANCHES.index(name)) for name in names])
         ours[f"{prefix}residual_knots"] = knots(cell, 5)
-        ours[f"{prefix}weight_knots"] = torch.cat([cell[f"lamb_{term}_modulation.yK"].T for term in ("ru", "du")])
+        ours[f"{prefix}weight_knots"] = torch.stack([cell[weight_name.format(term)].flatten() for term in ("ru", "du")])
         ours[f"{prefix}momentum"] = cell["alpha"].reshape(())
 
     architecture: dict[str, Any] = {"stages": stages, "filters": filters, "reach": size // 2}
+    architecture["conditioned"] = conditioned
     if is_flowvn:
         return _contents("FlowVN", "jssl", "rms-per-encoding", architecture | {"flowvn": True}, ours)
-    refinement = _under(state, "network.csm_refine.")
-    for name, layer in (("first", "c1"), ("last", "c2")):
-        ours[f"refinement.{name}"] = _pair(refinement[f"{layer}.weight"].transpose(2, 3))
-        ours[f"refinement.{name}_bias"] = _pair(refinement[f"{layer}.bias"]).flatten()
-    ours["refinement.threshold"] = refinement["act.bias"][0]
-    return _contents("JSSL-VN", "jssl", "winsorised-rms", architecture | {"window": 7}, ours)
+    if refinement := _under(state, "network.csm_refine."):
+        for name, layer in (("first", "c1"), ("last", "c2")):
+            ours[f"refinement.{name}"] = _pair(refinement[f"{layer}.weight"].transpose(2, 3))
+            ours[f"refinement.{name}_bias"] = _pair(refinement[f"{layer}.bias"]).flatten()
+        ours["refinement.threshold"] = refinement["act.bias"][0]
+    architecture |= {"window": JSSL_PLANES, "refine_maps": bool(refinement)}
+    return _contents("JSSL-VN", "jssl", "winsorised-rms", architecture, ours)
 
 
 def _clear(state: State) -> Contents:
@@ -165,8 +175,10 @@ def _cmag(state: State) -> Contents:
     if ours["network.head.weight"].shape[1] != 2:
         raise FlowError("this is C+Mag's spatiotemporal variant, which is not implemented")
     has_magnitudes = "DataConsistency.eta" in state
-    steps, unrolls = state["DataConsistency.eta"].shape if has_magnitudes else (10, state["beta"].numel())
-    unrolls = 10 if not has_magnitudes and not state["beta"].ndim else unrolls
+    if has_magnitudes:
+        steps, unrolls = state["DataConsistency.eta"].shape
+    else:  # The baseline stores no count of its steps, nor of unrolls that share one weight. The paper has 10 of each.
+        steps, unrolls = 10, len(state["beta"]) if state["beta"].ndim else 10
     for name, key, shape in (
         ("penalties", "DataConsistency.mu", (unrolls,)),
         ("dual_steps", "beta", (unrolls,)),

@@ -32,13 +32,23 @@ def _list_recipes(context: click.Context, option: click.Parameter, is_wanted: bo
 )
 @click.option("--validation", "validation_data", metavar="PATH", multiple=True, help=f"Either kind: {SCANS}")
 @click.option("--start-from", metavar="CHECKPOINT", help="A shipped model's name, or a file.")
+@click.option(
+    "--rate",
+    "rates",
+    metavar="R",
+    type=click.FloatRange(1, 1000),
+    multiple=True,
+    help="Train for this R. May be repeated.",
+)
 @click.option("--seed", type=click.IntRange(0))
 @click.option("--steps", type=click.IntRange(1), help="In all; the phases keep their shares. More extend a run.")
 @click.option("--ship", metavar="FILE", type=Path, help="Also write the trained model without what carrying on needs.")
 @click.option(
     "--list", is_flag=True, is_eager=True, expose_value=False, callback=_list_recipes, help="List the shipped recipes."
 )
-def main(recipe: str, output: Path | None, steps: int | None, ship: Path | None, **keys: Any) -> None:
+def main(
+    recipe: str, output: Path | None, steps: int | None, ship: Path | None, rates: tuple[float, ...], **keys: Any
+) -> None:
     """Train a model by RECIPE: a shipped one by name, or a TOML file. An unfinished run carries on where it stopped.
 
     Options replace the recipe's keys. For several GPUs or machines: torchrun --no-python ... flow-train RECIPE
@@ -52,7 +62,7 @@ def main(recipe: str, output: Path | None, steps: int | None, ship: Path | None,
     loaded = load_recipe(recipe, **{name: value for name, value in keys.items() if value not in (None, ())})
     if recipe == "self-supervised" and not loaded.self_supervised_data:
         raise click.UsageError("add your scans with --self-supervised PATH")
-    train(loaded, output, click.echo, steps=steps)
+    train(loaded.with_rates(rates) if rates else loaded, output, click.echo, steps=steps)
     if os.environ.get("RANK", "0") == "0":
         if ship:
             save_checkpoint(load_checkpoint(output).without_progress(), ship)

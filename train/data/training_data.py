@@ -4,39 +4,42 @@ import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 
 from torch import distributed
 
 from flowinfer.runtime.chain import read_scans
-from flowinfer.runtime.engines.contract import Coverage
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.readers.inputs import find_scans
 from flowinfer.train.data.batches import Simulator, SlabSource
 from flowinfer.train.data.recorded import Recorded
 from flowinfer.train.recipe import SIMULATOR, Recipe
-from flowinfer.train.simulation import random_scan
 
-THEN = "; then "
+CACHING_TIMEOUT = timedelta(days=7)
+"""How long the other processes of a torchrun wait for the scans. torchrun itself ends them if the first one fails."""
 
 
 class TrainingData:
+    """The sources of a recipe's examples. Recorded scans are read once, into the folder ``cache``."""
+
     def __init__(self, recipe: Recipe, cache: Path, report: Callable[[str], None]) -> None:
         self._cache, self._report = cache, report
         self._is_first = int(os.environ.get("LOCAL_RANK", 0)) == 0
         if not recipe.data and not recipe.self_supervised_data:
             raise FlowError("this recipe needs scans: add --data (fully sampled) or --self-supervised (undersampled)")
-        if not self._is_first:
-            distributed.barrier()
-        self.supervised = list(self._sources(recipe.data))
-        self.self_supervised = list(self._sources(recipe.self_supervised_data))
-        if any(map(_is_undersampled, self.supervised)):
-            raise FlowError("--data needs fully sampled scans; give undersampled ones with --self-supervised")
-        held = list(self._sources(recipe.validation_data))
-        self.validation = [each for each in held if not _is_undersampled(each)], list(filter(_is_undersampled, held))
-        """Sources with a reference, and sources without."""
-        if self._is_first and distributed.is_initialized():
-            distributed.barrier()
+        with _first_process_ahead(self._is_first):
+            self.supervised = list(self._sources(recipe.data))
+            if any(map(_is_undersampled, self.supervised)):
+                raise FlowError("--data needs fully sampled scans; give undersampled ones with --self-supervised")
+            self.self_supervised = list(self._sources(recipe.self_supervised_data))
+            held_out = list(self._sources(recipe.validation_data))
+        self.validation = (
+            [source for source in held_out if not _is_undersampled(source)],
+            [source for source in held_out if _is_undersampled(source)],
+        )
+        """The held-out sources that have a reference, and those that have none."""
 
     def _sources(self, names: Sequence[str]) -> Iterator[SlabSource]:
         for name in names:
@@ -65,36 +68,20 @@ class TrainingData:
         if self._is_first:  # Machines that share the disk all try.
             shutil.rmtree(self._cache, ignore_errors=True)
 
-    def coverage(self, recipe: Recipe, earlier: Coverage | None, done: int) -> Coverage:
-        """What a model has seen after this run, given what it had seen when ``done`` of the run's steps were over."""
-        sources = [*self.supervised, *self.self_supervised]
-        recorded = [source for source in sources if isinstance(source, Recorded)]
-        lowest, highest = random_scan.RATES
-        rates: dict[bool, list[float]] = {True: [], False: []}  # By whether the scan is 2D.
-        for source in filter(_is_undersampled, recorded):
-            rates[source.sampling.shape[2] == 1].append(source.sampling.rate)
-        for phase in recipe.phases:
-            kinds = {each.sampling.shape[2] == 1 for each in recorded if each.is_full}
-            if len(recorded) < len(sources):
-                kinds |= {is_2d for is_2d in (True, False) if phase.share_2d != (0 if is_2d else 1)}
-            for is_2d in kinds:
-                rates[is_2d] += phase.rates or [lowest, random_scan.MAX_RATE_2D if is_2d else highest]
 
-        parts = [f"{len(recorded)} recorded scan(s)"] * bool(recorded) + ["simulation"] * (len(recorded) < len(sources))
-        trained_on = f"{' and '.join(parts)}, {recipe.steps} steps"
-        if earlier:
-            other_runs = earlier.trained_on.split(THEN)[: -1 if done else None]
-            trained_on = THEN.join([*other_runs, trained_on])
-            rates[True] += [earlier.min_rate, earlier.max_rate_2d] * bool(earlier.max_rate_2d)
-            rates[False] += [earlier.min_rate, earlier.max_rate_3d] * bool(earlier.max_rate_3d)
-        return Coverage(
-            trained_on=trained_on,
-            min_rate=min(rates[True] + rates[False]),
-            max_rate_2d=max(rates[True], default=0),
-            max_rate_3d=max(rates[False], default=0),
-            min_frames=random_scan.MIN_FRAMES,
-            min_coverage=random_scan.MIN_COVERAGE,
-        )
+@contextmanager
+def _first_process_ahead(is_first: bool) -> Iterator[None]:
+    """Under torchrun, each machine's first process runs the block before the others begin it."""
+    if not distributed.is_initialized():
+        yield
+        return
+    # The run's own group gives up after minutes, which is right for a step but not for reading hundreds of scans.
+    patient_group = distributed.new_group(backend="gloo", timeout=CACHING_TIMEOUT)
+    if not is_first:
+        distributed.barrier(patient_group)
+    yield
+    if is_first:
+        distributed.barrier(patient_group)
 
 
 def _is_undersampled(source: SlabSource) -> bool:

@@ -7,6 +7,7 @@ import torch
 
 from flowinfer.runtime.errors import FlowError, explained
 from flowinfer.train.checkpoints.checkpoint import Checkpoint, load_checkpoint
+from flowinfer.train.checkpoints.migrations import version_1_architecture
 from flowinfer.train.fitting.extension import changed_past, extended
 from flowinfer.train.models import build_model
 from flowinfer.train.recipe import DATA_KEYS, Recipe
@@ -28,6 +29,11 @@ def first_checkpoint(recipe: Recipe, path: Path, steps: int | None = None) -> Ch
     source = load_checkpoint(origin) if origin else None
     if source and not recipe.method:
         recipe = _inheriting(recipe, source)
+    elif source and path.exists():
+        # A run that version 1 began keeps that version's defaults.
+        as_begun = version_1_architecture(recipe.method, recipe.architecture)
+        if as_begun == source.recipe.architecture:
+            recipe = recipe.model_copy(update={"architecture": as_begun})
     plan = recipe.shortened(steps) if steps else recipe
     checkpoint = _carried_on(source, recipe, plan, path) if source and path.exists() else _new(plan, source)
     return replace(checkpoint, progress=checkpoint.progress | {"plan": plan.without_paths().model_dump(mode="json")})

@@ -23,14 +23,14 @@ def batch_gradients(
     loss_of: Callable[[int, Example], Tensor],
     first: int,
     device: torch.device,
-) -> Generator[tuple[int, float, list[Tensor]], None, None]:
-    """Each step's number, loss and gradient, from step ``first`` on. The loss is NaN if the gradient is not finite."""
+) -> Generator[tuple[int, list[Example], float, list[Tensor]], None, None]:
+    """Each step's number, examples, loss and gradient, from ``first`` on. A gradient that is not finite gives NaN."""
 
     def gradient_of(step: int, example: Example) -> tuple[float, list[Tensor]]:
         loss = loss_of(step, example.to(device))
         parts = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
         length = nn.utils.get_total_norm(parts)
-        divisor = length.clamp_min(1) if recipe.clip else 1
+        divisor = length.clamp_min(1) if recipe.clip is True else 1
         return loss.item() if length.isfinite() else math.nan, [part / divisor for part in parts]
 
     cores = max(1, core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
@@ -46,8 +46,10 @@ def batch_gradients(
     with ThreadPoolExecutor(at_once, initializer=torch.set_flush_denormal, initargs=(True,)) as pool:
         for step, batch in zip(steps, loader, strict=True):
             losses, gradients = zip(*pool.map(partial(gradient_of, step), batch), strict=True)
+            # Supervised and self-supervised examples each make a batch of this size, and their two losses add up.
             size = recipe.phase(step).batch
-            yield step, sum(losses) / size, [torch.stack(parts).sum(0) / size for parts in zip(*gradients, strict=True)]
+            mean_gradient = [torch.stack(parts).sum(0) / size for parts in zip(*gradients, strict=True)]
+            yield step, batch, sum(losses) / size, mean_gradient
 
 
 def _leave_group(worker: int) -> None:

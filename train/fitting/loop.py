@@ -13,6 +13,7 @@ from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.system.keywords import checked_keywords
 from flowinfer.train.checkpoints.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from flowinfer.train.data.batches import Batches
+from flowinfer.train.data.coverage import Experience
 from flowinfer.train.data.training_data import TrainingData
 from flowinfer.train.fitting.beginning import first_checkpoint
 from flowinfer.train.fitting.gradients import batch_gradients
@@ -41,23 +42,25 @@ def train(recipe: Recipe, path: Path, report: Callable[[str], None] = print, *, 
         if checkpoint.step == recipe.steps and load_checkpoint(path).recipe == recipe.without_paths():
             return
         data = TrainingData(recipe, path.with_suffix(".cache"), report)
-        checkpoint = replace(checkpoint, coverage=data.coverage(recipe, checkpoint.coverage, checkpoint.step))
-        if checkpoint.step == recipe.steps:  # The run is ended where it stands.
-            save_checkpoint(checkpoint, path)
-        elif not _fit(checkpoint, data, path, report, rank, device):
-            raise FlowError("another process of this run was asked to stop")
+        sources = [*data.supervised, *data.self_supervised]
+        experience = Experience(sources, checkpoint.coverage, checkpoint.step, recipe.steps)
+        if checkpoint.step < recipe.steps:
+            _fit(checkpoint, data, experience, path, report, rank, device)
+        elif rank == 0:  # The run is ended where it stands.
+            save_checkpoint(replace(checkpoint, coverage=experience.coverage()), path)
         data.remove_cache()
 
 
 def _fit(
     checkpoint: Checkpoint,
     data: TrainingData,
+    experience: Experience,
     path: Path,
     report: Callable[[str], None],
     rank: int,
     device: torch.device,
-) -> bool:
-    """Run the steps that are left, and return whether the last one was reached."""
+) -> None:
+    """Run the steps that are left. The first process saves and reports."""
     recipe, done = checkpoint.recipe, checkpoint.step
     model = checkpoint.model.to(device).train()
     loss_of = partial(_loss, recipe, checked_keywords(model.loss, recipe.loss, "loss option"))
@@ -79,25 +82,27 @@ def _fit(
                 progress.show(0, optimisation.rate_factor(0), first_loss)
         is_asked_to_stop = stack.enter_context(deferred_stop(device))
         steps = batch_gradients(model, recipe, batches, partial(loss_of, model), done, device)
-        for step, loss, gradients in stack.enter_context(closing(steps)):
+        for step, batch, loss, gradients in stack.enter_context(closing(steps)):
+            experience.note(recipe.phase(step), batch)
             loss, done = optimisation.step(step, loss, gradients), step + 1
             ends_period, is_last = done % recipe.validate_every == 0, done == recipe.steps
             validation_loss = validate(device) if examples and (ends_period or is_last) else None
-            if ends_period and validation_loss is not None:
-                optimisation.note_validation(validation_loss)
+            if ends_period:
+                optimisation.end_period(validation_loss)
             must_stop = is_asked_to_stop()
             must_save = must_stop or is_last or ends_period or done % SAVE_EVERY == 0
             if progress:
                 progress.note(loss)
                 if must_save:
                     state = checkpoint.progress | optimisation.state()
-                    save_checkpoint(replace(checkpoint, model=optimisation.result, step=done, progress=state), path)
+                    save_checkpoint(Checkpoint(optimisation.result, recipe, done, experience.coverage(), state), path)
                 if must_save or progress.is_due or step == checkpoint.step:
                     progress.show(done, optimisation.rate_factor(step), validation_loss)
             if must_stop:
                 report(f"stopped, and saved in {path}; the same command carries on")
                 break
-    return done == recipe.steps
+    if done < recipe.steps:
+        raise FlowError("another process of this run was asked to stop")
 
 
 def _loss(recipe: Recipe, options: dict[str, object], model: Method, step: int, example: Example) -> Tensor:

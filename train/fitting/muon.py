@@ -1,4 +1,4 @@
-"""Muon: momentum whose update to each weight matrix is made nearly orthogonal.
+"""Muon: momentum whose update to each weight matrix is made nearly orthogonal (Jordan et al., 2024).
 
 ``torch.optim.Muon`` takes no convolution kernels, and works in bfloat16, which most CPUs only emulate.
 """
@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 MOMENTUM = 0.9
+NEWTON_SCHULZ_STEPS = 5
+LINEAR, CUBIC, QUINTIC = 3.4445, -4.775, 2.0315
+"""The coefficients of Muon's polynomial, which raises small singular values as fast as it can."""
 
 
 class Muon(torch.optim.Optimizer):
@@ -29,9 +32,9 @@ class Muon(torch.optim.Optimizer):
 
 
 def _orthogonalised(matrix: Tensor) -> Tensor:
-    """Five Newton-Schulz steps bring all singular values near 1."""
+    """A few Newton-Schulz steps bring all singular values near 1."""
     matrix = matrix / matrix.norm().clamp_min(1e-12)
-    for _ in range(5):
+    for _ in range(NEWTON_SCHULZ_STEPS):
         gram = matrix @ matrix.T
-        matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.775 * gram) @ matrix
+        matrix = LINEAR * matrix + (QUINTIC * gram @ gram + CUBIC * gram) @ matrix
     return matrix

@@ -4,6 +4,7 @@ import copy
 import math
 import re
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any, cast
 
 import torch
@@ -35,6 +36,7 @@ class Optimisation:
         self._cuts = torch.optim.SGD([torch.zeros(())], lr=1.0)
         self._plateau = ReduceLROnPlateau(self._cuts, patience=recipe.plateau_patience, threshold=0, eps=0)
         self._plateau.factor = recipe.plateau_factor  # The constructor refuses 1, which means no cuts.
+        self._period_losses: list[float] = []
         self._snapshot = copy.deepcopy(model.state_dict()) if recipe.max_loss else {}
         self._average = AveragedModel(model, multi_avg_fn=self._blend) if recipe.average_steps else None
         if self._average:
@@ -53,6 +55,7 @@ class Optimisation:
             "factor": self._cuts.param_groups[0]["lr"],
             "best": self._plateau.best,
             "since": self._plateau.num_bad_epochs,
+            "losses": self._period_losses,
         }
         optimisers = [optimiser.state_dict() for optimiser, _ in self._optimisers]
         state = {"optimisers": optimisers, "plateau": plateau, "snapshot": self._snapshot}
@@ -63,6 +66,7 @@ class Optimisation:
             optimiser.load_state_dict(saved)
         self._cuts.param_groups[0]["lr"] = state["plateau"]["factor"]
         self._plateau.best, self._plateau.num_bad_epochs = state["plateau"]["best"], state["plateau"]["since"]
+        self._period_losses = state["plateau"].get("losses", [])
         self._snapshot = state["snapshot"]
         if self._average:
             self._model.load_state_dict(state["weights"])
@@ -75,6 +79,7 @@ class Optimisation:
             self._model.load_state_dict(self._snapshot)
         elif math.isfinite(loss):
             self._descend(number, gradients)
+            self._period_losses.append(loss)
         else:
             raise FlowError(f"the loss or its gradient at step {number} is not finite; lower the learning rates")
         if self._average:
@@ -86,6 +91,8 @@ class Optimisation:
             self._snapshot = copy.deepcopy(self._model.state_dict())
         for values, gradient in zip(self._model.parameters(), gradients, strict=True):
             values.grad = gradient.contiguous()
+        if self._recipe.clip == "sum":
+            nn.utils.clip_grad_norm_(self._model.parameters(), 1)
         rate_factor = self.rate_factor(number)
         for optimiser, rate in self._optimisers:
             optimiser.param_groups[0]["lr"] = rate * rate_factor
@@ -100,9 +107,13 @@ class Optimisation:
         """The share of the recipe's learning rates that ``step`` takes."""
         return self._recipe.rate_factor(step) * self._cuts.param_groups[0]["lr"]
 
-    def note_validation(self, loss: float) -> None:
-        """Cut the learning rates if the loss has stopped falling."""
-        self._plateau.step(loss)
+    def end_period(self, validation_loss: float | None) -> None:
+        """Cut the learning rates if the loss that the recipe watches has stopped falling."""
+        training_loss = fmean(self._period_losses) if self._period_losses else None
+        self._period_losses = []
+        loss = training_loss if self._recipe.plateau_on == "training" else validation_loss
+        if loss is not None:
+            self._plateau.step(loss)
 
 
 def _optimisers(model: nn.Module, recipe: Recipe) -> list[tuple[torch.optim.Optimizer, float]]:

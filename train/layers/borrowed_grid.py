@@ -5,6 +5,11 @@ from torch import Tensor
 
 from flowinfer.train.unrolling.operators import Problem, SampledSense
 
+EARLIER_BIAS_FRAMES = 0.25
+"""Shifting the distances by less than half a frame makes the earlier of two equally near frames win."""
+OUT_OF_REACH_FRAMES = 4096
+"""A frame that lacks a point is put this far off, which is further than any scan is long."""
+
 
 def squared_modulus(pairs: Tensor, axis: int = 6) -> Tensor:
     """The squared modulus; the axis of real and imaginary part stays, with size 1."""
@@ -30,11 +35,12 @@ class Grid:
         self.data = self.weights * samples
         self.acquired = placement.sum(4).reshape(*shape[:4], 1, 1, 1, 1)
         self.missing = (1 - self.acquired) * self.acquired.sum(0, keepdim=True).clamp_max(1.0)
-        """Delta: what another frame has and this one lacks."""
+        """This is the paper's set Delta: 1 at the points that another frame has and this one lacks."""
 
         # The nearest frame with each point, the earlier of two, without wrapping: real-time frames are no cycle.
         frames = torch.arange(sampled.frames, device=ky.device).to(in_use.dtype)
-        distance = (frames - frames[:, None] + 0.25).abs()[:, :, None] + 4096 * (1 - self.acquired.flatten(1))
+        distance = (frames - frames[:, None] + EARLIER_BIAS_FRAMES).abs()[:, :, None]
+        distance = distance + OUT_OF_REACH_FRAMES * (1 - self.acquired.flatten(1))
         magnitudes = squared_modulus(samples).sqrt()
         flat = magnitudes.flatten(4).flatten(1, 3)
         self.borrowed = flat.gather(0, distance.argmin(1)[:, :, None].expand_as(flat)).reshape(magnitudes.shape)

@@ -15,17 +15,18 @@ _VOLUME_AXES = "btvcxzy"
 
 
 def _order(branch: str) -> list[int]:
+    """The order of a volume's axes that puts the one which ``branch`` leaves out with the batch."""
     (folded,) = set("txzy") - set(branch)
     return [_VOLUME_AXES.index(axis) for axis in f"bv{folded}{branch[0]}c{branch[1:]}"]
 
 
 def fold(volumes: Tensor, branch: str) -> Tensor:
-    """``(B, T, V, 2, X, Z, Y)`` to ``(N, D, 2, H, W)``, where D, H and W are the axes of ``branch``."""
+    """Turn ``(B, T, V, 2, X, Z, Y)`` into ``(N, D, 2, H, W)``, where D, H and W are the axes of ``branch``."""
     return volumes.permute(_order(branch)).flatten(0, 2)
 
 
 def unfold(folded: Tensor, branch: str, like: Tensor) -> Tensor:
-    """The inverse of ``fold``, to the shape of ``like``."""
+    """Undo ``fold``, giving the shape of ``like``."""
     order = _order(branch)
     return folded.reshape([like.shape[axis] for axis in order]).permute([order.index(axis) for axis in range(7)])
 
@@ -40,6 +41,7 @@ class Convolution:
 
     def __init__(self, kernel: Tensor, size: int) -> None:
         self._reach = size // 2
+        # Each tap along D reads the padded slices from its own offset on.
         self._shifts = [slice(tap, tap + 1 - size or None) for tap in range(size)]
         self._forward = kernel.transpose(1, 2).flatten(1, 2)
         self._adjoint = self._forward.transpose(0, 1).flip(2, 3)

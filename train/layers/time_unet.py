@@ -10,16 +10,19 @@ from torch.nn.functional import avg_pool2d, interpolate, silu
 from flowinfer.train.layers.padding import zero_padded
 
 FREQUENCIES = 16
+LONGEST_PERIOD = 10000
+"""The unroll's number is coded as sines and cosines, with periods that grow geometrically up to about this."""
 EMBEDDING = 128
 
 
 def _norm(width: int) -> nn.GroupNorm:
+    """The paper has 32 groups; a narrower network has up to 4."""
     return nn.GroupNorm(32 if width % 32 == 0 else math.gcd(width, 4), width)
 
 
 def _conv(inputs: int, outputs: int, size: int = 3) -> nn.Conv2d:
     conv = nn.Conv2d(inputs, outputs, size, padding=size // 2)
-    nn.init.kaiming_uniform_(conv.weight, nonlinearity="selu")
+    nn.init.kaiming_uniform_(conv.weight, nonlinearity="selu")  # This gives the authors' gain of 3/4.
     return conv
 
 
@@ -58,15 +61,16 @@ class TimeUnet(nn.Module):
         self.last_norm, self.tail = _norm(fine), _conv(fine, 2)
 
     def forward(self, images: Tensor, unroll: Tensor) -> Tensor:
-        """``images (N, 2, H, W)`` of any size; ``unroll`` counts from 1."""
+        """Denoise ``images (N, 2, H, W)`` of any size. ``unroll`` counts from 1."""
         height, width = images.shape[2:]
         centred = images - (mean := images.mean((2, 3), keepdim=True))
         count = torch.ones_like(images[0, 0]).sum()
         variance = centred.square().sum((2, 3), keepdim=True) / (count - 1).clamp_min(1.0)
         deviation = variance.clamp_min(1e-12).sqrt()
-        angles = unroll * 10000 ** (-torch.arange(FREQUENCIES, device=images.device) / FREQUENCIES)
+        angles = unroll * LONGEST_PERIOD ** (-torch.arange(FREQUENCIES, device=images.device) / FREQUENCIES)
         embedded = silu(self.embedding(torch.cat([angles.cos(), angles.sin()])))
 
+        # Two halvings need sizes that are multiples of 4.
         padded = zero_padded(zero_padded(centred / deviation, 2, 0, 3), 3, 0, 3)
         skips = [self.head(padded[:, :, : (height + 3) // 4 * 4, : (width + 3) // 4 * 4])]
         for block in self.encoder:

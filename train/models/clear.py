@@ -6,21 +6,20 @@
 H is Huber's function. The paper minimises f by nmAPG, whose line search and stopping test cannot be exported. The
 exported form takes a fixed number of nonlinear conjugate-gradient steps on the same f. Each step's length minimises a
 quadratic that lies above f, so f never rises.
+
+G. S. Wache and S. Neumayer, "CLEAR: Complex Learned Explicit Analytical Regularization for Ultra-Accelerated 4D Flow
+CMR Reconstruction", MICCAI 2026 workshops, arXiv:2609.22950.
 """
 
-import math
-from itertools import pairwise
+from collections.abc import Callable
 from typing import Annotated
 
-import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
-from scipy.interpolate import CubicSpline
 from torch import Tensor, nn
-from torch.nn.functional import huber_loss
 
-from flowinfer.train.layers.branches import BRANCHES, Convolution, complex_kernel, fold, unfold
-from flowinfer.train.layers.splines import piecewise_linear
+from flowinfer.train.layers.branches import BRANCHES, fold, unfold
+from flowinfer.train.layers.experts import FILTERS, Branch, Spline
 from flowinfer.train.unrolling.example import Example
 from flowinfer.train.unrolling.losses import weighted_mean
 from flowinfer.train.unrolling.method import Method
@@ -28,14 +27,10 @@ from flowinfer.train.unrolling.nmapg import nmapg
 from flowinfer.train.unrolling.operators import Problem
 from flowinfer.train.unrolling.repeat import repeat
 
-WIDTHS = (1, 2, 4, 16)
-FILTERS = WIDTHS[-1]
-KNOTS = 5
-INVERSE_RATES = (1 / 51, 1 / 9)
 PER_IMAGE = (1, 3, 4, 5)
 """The axes of one slab's encoding, which is a problem of its own."""
-# A natural cubic spline is linear in its knots, so this matrix tabulates any.
-_SPLINE_TABLE = CubicSpline(range(KNOTS), np.eye(KNOTS), bc_type="natural")(np.linspace(0, KNOTS - 1, 65))
+MAX_CONJUGACY = 2.0
+"""At most this multiple of the last direction is kept, so that one odd gradient cannot steer many steps."""
 
 
 class Model(Method):
@@ -49,17 +44,19 @@ class Model(Method):
         training_iterations: PositiveInt | None = None,
         tolerance: PositiveFloat = 1e-2,
         max_beta: Annotated[float, Field(gt=1)] = 1e4,
+        spline: Spline = "linear",
         as_released: bool = False,
     ) -> None:
         """Training solves by nmAPG to ``tolerance``, or more cheaply by ``training_iterations`` of the exported form.
 
-        A low ``max_beta`` keeps f well conditioned, so that few ``iterations`` reach its minimum. ``as_released``
-        follows the authors' code, not their paper, in the spline on R, the norm of W and the range of beta.
+        A low ``max_beta`` keeps f well conditioned, so that few ``iterations`` reach its minimum. The paper's
+        ``spline`` in 1 / R is linear. ``as_released`` follows the authors' code, not their paper, in that spline, the
+        norm of W and the range of beta.
         """
         super().__init__()
         self.iterations, self.training_iterations, self.tolerance = iterations, training_iterations, tolerance
         self.strength = nn.Parameter(torch.zeros(()))
-        self.branches = nn.ModuleDict({name: Branch(max_beta, as_released) for name in BRANCHES})
+        self.branches = nn.ModuleDict({name: Branch(max_beta, spline, as_released) for name in BRANCHES})
 
     def solve(self, problem: Problem) -> Tensor:
         return Objective(self, problem).descend(self.iterations)
@@ -67,8 +64,13 @@ class Model(Method):
     def solve_as_published(self, problem: Problem) -> Tensor:
         return self.solve_by_nmapg(problem)[0]
 
-    def solve_by_nmapg(self, problem: Problem) -> tuple[Tensor, float]:
-        """The images and the solver's last Lipschitz constant. All slabs and encodings share its steps."""
+    def solve_by_nmapg(
+        self, problem: Problem, note_value: Callable[[float], None] = lambda value: None
+    ) -> tuple[Tensor, float]:
+        """The images and the solver's last Lipschitz constant. All slabs and encodings share its steps.
+
+        ``note_value`` is given f after each iteration.
+        """
         with torch.no_grad():
             objective = Objective(self, problem)
             return nmapg(
@@ -76,6 +78,7 @@ class Model(Method):
                 objective.gradient,
                 problem.first_images(),
                 self.tolerance,
+                note_value,
             )
 
     def solve_for_training(self, problem: Problem, example: Example) -> Tensor:
@@ -88,77 +91,13 @@ class Model(Method):
         return images - Objective(self, problem).gradient(images) / lipschitz
 
     def loss(self, example: Example, step: int, *, vessel_weight: NonNegativeFloat = 0) -> Tensor:
-        """The squared error, summed over voxels."""
+        """The loss is the squared error, summed over voxels. Those in vessels count ``1 + vessel_weight`` times."""
         error = (self.estimate(example) - example.target).abs().square()
         return weighted_mean(error, 1 + vessel_weight * example.vessels) * error[0].numel()
 
 
-class Branch(nn.Module):
-    """Kernels hold the real part, then the imaginary."""
-
-    def __init__(self, max_beta: float, as_released: bool) -> None:
-        super().__init__()
-        self.max_beta, self.as_released = max_beta, as_released
-        self.kernels = nn.ParameterList(
-            torch.randn(2, outputs, inputs, 3, 3, 3) / math.sqrt(6 * 27 * inputs)
-            for inputs, outputs in pairwise(WIDTHS)
-        )
-        self.log_beta = nn.Parameter(torch.ones(()))
-        self.scale_knots = nn.Parameter(torch.zeros(FILTERS, KNOTS))
-        self._frozen_norm: float | None = None
-
-    def train(self, mode: bool = True) -> "Branch":
-        """ONNX has no FFT that GPUs run, so outside training the norm is fixed here."""
-        self._frozen_norm = None if mode else self._norm()
-        return super().train(mode)
-
-    def _layers(self, norm: float = 1.0) -> list[Convolution]:
-        first, second, third = self.kernels
-        kernels = (first - first.mean((2, 3, 4, 5), keepdim=True)) / norm, second, third
-        return [Convolution(complex_kernel(kernel[0], kernel[1]), 3) for kernel in kernels]
-
-    def layers(self) -> list[Convolution]:
-        """Together they are W."""
-        return self._layers(self._frozen_norm or self._norm())
-
-    @torch.no_grad()
-    def impulse_response(self, centre: int = 3) -> Tensor:
-        """Complex ``(FILTERS, 7, 7, 7)``, before W is normalised."""
-        values = torch.zeros(1, 7, 2, 7, 7, device=self.log_beta.device)
-        values[0, centre, 0, centre, centre] = 1
-        for layer in self._layers():
-            values = layer.forward(values)
-        return torch.complex(*values[0].transpose(0, 1).chunk(2))
-
-    def _norm(self) -> float:
-        """The largest gain of W at any frequency. The authors' code cuts the response off, and so finds less."""
-        centre, size = (4, 7) if self.as_released else (3, 16)
-        spectrum = torch.fft.fftn(self.impulse_response(centre), (size,) * 3)
-        return float(spectrum.abs().square().sum(0).max().sqrt())
-
-    def beta(self) -> Tensor:
-        return self.log_beta.exp() if self.as_released else self.log_beta.abs().exp().clamp_max(self.max_beta)
-
-    def alpha(self, rate: Tensor) -> Tensor:
-        """``(FILTERS, 1, 1)``."""
-        knots = self.scale_knots
-        if self.as_released:
-            log_scale = knots[:, :1] + (knots[:, 1:2] - knots[:, :1]) / rate
-        else:
-            table = knots @ torch.tensor(_SPLINE_TABLE.T, dtype=knots.dtype, device=knots.device)
-            log_scale = piecewise_linear((1 / rate).expand(1, FILTERS, 1), table, *INVERSE_RATES)[0]
-        return (rate * log_scale.exp())[:, :, None]
-
-    def potential(self, size: Tensor, rate: Tensor) -> Tensor:
-        """psi of ``size (..., FILTERS, H, W)``."""
-        alpha, beta = self.alpha(rate), self.beta()
-        scaled = alpha * size
-        sharp, soft = (huber_loss(each, torch.zeros_like(each), reduction="none") for each in (beta * scaled, scaled))
-        return (sharp / beta - soft) / alpha.square()
-
-
 class Objective:
-    """f for one problem. Responses ``W_b x`` are ``(N D, 2 FILTERS, H, W)``."""
+    """The objective f of one problem. Responses ``W_b x`` are ``(N D, 2 FILTERS, H, W)``."""
 
     def __init__(self, model: Model, problem: Problem) -> None:
         self._problem, self._weight = problem, model.strength.sigmoid() / len(BRANCHES)
@@ -179,7 +118,7 @@ class Objective:
         return real + imag
 
     def _curvatures(self, responses: list[Tensor]) -> list[Tensor]:
-        """psi'(r) / r, which falls with r."""
+        """The curvature psi'(r) / r of the quadratic that touches psi at each response and lies above it."""
         curvatures = []
         for branch, threshold, response in zip(self._branches, self._thresholds, responses, strict=True):
             ratio = threshold / self._squares(response).clamp_min(1e-12).sqrt()
@@ -221,8 +160,9 @@ class Objective:
         ) -> tuple[Tensor, ...]:
             curvatures = self._curvatures(list(responses))
             gradient = data_gradient + self._regulariser_gradient(list(responses), curvatures, images)
+            # Polak and Ribiere's rule.
             kept = total(gradient * (gradient - last)) / total(last * last).clamp_min(1e-12)
-            direction = kept.clamp(0.0, 2.0) * direction - gradient
+            direction = kept.clamp(0.0, MAX_CONJUGACY) * direction - gradient
             curved, changes = sense.normal(direction), self._responses(direction)
             # The rows of a response run over the slabs and encodings first.
             count = sense.slabs * sense.encodings

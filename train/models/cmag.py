@@ -3,6 +3,9 @@
     |y - E_Omega x|^2 + lambda |r - |E_Delta x||^2 + R(x)
 
 It is a 2D method. A 3D scan goes through it as (Z, Y) planes.
+
+M. Saberi et al., "Harnessing Magnitude-Only and Complex Measurements for Improved Dynamic MRI Reconstruction with
+Learned Priors", IEEE Transactions on Biomedical Engineering, 2026, arXiv:2608.18036.
 """
 
 from typing import Literal
@@ -22,6 +25,10 @@ from flowinfer.train.unrolling.operators import Problem, conjugate_gradients
 from flowinfer.train.unrolling.repeat import repeat
 
 SHARPNESS = 20.0
+"""The paper's softplus, which keeps parameters positive, and its log-exp smoothing both have this sharpness."""
+ADAM_DECAYS = (0.9, 0.999)
+ADAM_FLOOR = 1e-5
+"""With a lower floor on the squared gradient, rounding would set the direction of steps where the gradient vanishes."""
 Smoothing = Literal["quad-s", "smooth-l1", "pseudo-huber", "log-exp"]
 
 
@@ -38,7 +45,7 @@ class Model(Method):
         self,
         *,
         unrolls: PositiveInt = 10,
-        steps: PositiveInt = 10,
+        steps: PositiveInt | None = None,
         widths: tuple[PositiveInt, PositiveInt, PositiveInt] = (32, 64, 96),
         magnitudes: Literal["neighbours", "oracle", "none"] = "neighbours",
         smoothing: Smoothing = "quad-s",
@@ -46,16 +53,23 @@ class Model(Method):
         splitting: Literal["admm", "vsqp", "pgd"] = "admm",
         epsilon: PositiveFloat = 1e-4,
         first_step_length: PositiveFloat | None = None,
+        baseline_by_cg: bool = True,
     ) -> None:
-        """Without ``magnitudes`` the inner ``steps`` of ADMM and VSQP are conjugate gradients.
+        """Each unroll has 10 inner ``steps`` unless they are given, or the one step of conventional PGD.
+
+        Without ``magnitudes``, the inner steps of ADMM and VSQP are conjugate gradients, as in the paper's baseline.
+        With ``baseline_by_cg`` off they stay as they are, so that the magnitude term is the only difference.
 
         ``first_step_length`` is 0.15 unless given, or 0.01 for Adam, which moves every voxel by about that much.
         """
         super().__init__()
+        steps = steps or (1 if splitting == "pgd" else 10)
+        self.by_cg = baseline_by_cg and magnitudes == "none" and splitting != "pgd"
         self.unrolls, self.steps, self.magnitudes, self.epsilon = unrolls, steps, magnitudes, epsilon
         self.smoothing, self.momentum, self.splitting = smoothing, momentum, splitting
         self.bytes_per_voxel_frame = 2000 + 80 * widths[0]
         self.network = TimeUnet(widths)
+        # The first values are the authors'.
         self.penalties = nn.Parameter(_raw_of_positive(torch.full((unrolls,), 0.2)))
         self.dual_steps = nn.Parameter(_raw_of_positive(torch.full((unrolls,), 0.2)))
         self.magnitude_weights = nn.Parameter(torch.full((unrolls,), 0.15))
@@ -72,6 +86,7 @@ class Model(Method):
         return self._unroll(problem, self._training_grid(problem, example))
 
     def _training_grid(self, problem: Problem, example: Example) -> Grid:
+        """A withheld point is left out of the magnitude term, and the oracle is given the true magnitudes."""
         grid = Grid(problem)
         if example.withheld:
             grid.missing = grid.missing * (1 - Grid(Problem(**example.withheld)).acquired)
@@ -81,7 +96,7 @@ class Model(Method):
         return grid
 
     def loss(self, example: Example, step: int, *, frame_step: PositiveInt = 1, flow: NonNegativeFloat = 0) -> Tensor:
-        """The normalised l1-l2 error of every ``frame_step``-th frame, plus ``flow`` times the default model's loss."""
+        """The loss is the relative l1-l2 error of each ``frame_step``-th frame, plus ``flow`` times a velocity loss."""
         whole = self._training_grid(Problem(**example.inputs), example)
         frames = slice(step % min(frame_step, example.target.shape[1]), None, frame_step)
         cut = {name: values[:, :, frames] for name, values in example.inputs.items() if name in ("samples", "weights")}
@@ -96,13 +111,12 @@ class Model(Method):
 
     def _unroll(self, problem: Problem, grid: Grid) -> Tensor:
         first = problem.first_images()
-        by_cg = self.magnitudes == "none" and self.splitting != "pgd"
 
         def unroll(number: Tensor, images: Tensor, dual: Tensor) -> tuple[Tensor, ...]:
             change = (images + dual - problem.start).flatten(0, 2)
             denoised = problem.start + self.network(change, number.float() + 1).reshape(images.shape)
             anchor, penalty = denoised - dual, _positive(self.penalties[number])
-            if by_cg:
+            if self.by_cg:
                 images = conjugate_gradients(
                     lambda direction: problem.sense.normal(direction) + penalty * direction,
                     problem.start,
@@ -118,10 +132,11 @@ class Model(Method):
                 return images, dual + _positive(self.dual_steps[number]) * (images - denoised)
             return images, dual
 
-        dual = first - problem.start if by_cg and self.splitting == "admm" else torch.zeros_like(first)
+        dual = first - problem.start if self.by_cg and self.splitting == "admm" else torch.zeros_like(first)
         return repeat(self.unrolls, unroll, first, dual)[0]
 
     def _descend(self, grid: Grid, start: Tensor, anchor: Tensor, penalty: Tensor, number: Tensor) -> Tensor:
+        """Take unroll ``number``'s inner steps on the two data terms plus ``penalty |x - anchor|^2``."""
         weight = grid.missing * self.magnitude_weights[number] * float(self.magnitudes != "none")
         lengths, momenta = _positive(self.step_lengths[number]), self.momenta[number]
 
@@ -141,9 +156,11 @@ class Model(Method):
                     move = gradient(images)
                 case "adam":
                     slope, count = gradient(images), index.float() + 1
-                    mean, energy = 0.9 * mean + 0.1 * slope, 0.999 * energy + 0.001 * squared_modulus(slope, 3)
-                    # With a lower floor, rounding would set the direction of whole steps where the gradient vanishes.
-                    move = mean / (1 - 0.9**count) / (energy / (1 - 0.999**count)).clamp_min(1e-5).sqrt()
+                    mean_decay, energy_decay = ADAM_DECAYS
+                    mean = mean_decay * mean + (1 - mean_decay) * slope
+                    energy = energy_decay * energy + (1 - energy_decay) * squared_modulus(slope, 3)
+                    size = (energy / (1 - energy_decay**count)).clamp_min(ADAM_FLOOR).sqrt()
+                    move = mean / (1 - mean_decay**count) / size
             return images - lengths[index] * move, mean, energy
 
         nothing = torch.zeros_like(start)
@@ -151,6 +168,7 @@ class Model(Method):
 
 
 def _as_images(target: Tensor) -> Tensor:
+    """Turn a complex target ``(V, T, X, Z, Y)`` into the models' layout ``(1, T, V, 2, X Z, Y)``."""
     return torch.view_as_real(target).permute(1, 0, 5, 2, 3, 4).flatten(3, 4)[None]
 
 

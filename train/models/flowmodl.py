@@ -1,6 +1,9 @@
 """FlowMoDL and plain MoDL: a denoiser of all encodings together, in turn with conjugate gradients on
 
-|A x - y|^2 + lambda |x - D(x)|^2
+    |A x - y|^2 + lambda |x - D(x)|^2
+
+T. Gottwald et al., "FlowMoDL: Model-Based Deep Learning with Conjugate-Gradient Data Consistency for Highly
+Accelerated 4D Flow MRI Reconstruction", 2026. MoDL is taken as that paper's baseline has it.
 """
 
 import math
@@ -22,8 +25,11 @@ from flowinfer.train.unrolling.operators import Problem, conjugate_gradients, pa
 
 ENCODINGS = 4
 CHANNELS = 2 * ENCODINGS
+# These are the authors' values.
 FIRST_LAMBDA = 0.05
 OUTSIDE_ROI_WEIGHT = 0.1
+LOG_RATE_CENTRE, LOG_RATE_SPREAD = math.log(30), math.log(5) / 2
+"""The denoiser is told ln R, less this centre and over this spread, which suits R from 10 to 50."""
 
 
 class Model(Method):
@@ -42,7 +48,10 @@ class Model(Method):
         mixed_precision: bool = False,
         checkpointing: bool = False,
     ) -> None:
-        """``modl`` shares one spatial denoiser among the cascades. The last two act in training only."""
+        """``modl`` shares one spatial denoiser among the cascades. The last two act in training only.
+
+        A seed gives the same other weights whether or not the model is ``conditioned`` on R.
+        """
         super().__init__()
         self.count, self.cg_steps, self.modl = cascades, cg_steps, modl
         self.mixed_precision, self.checkpointing = mixed_precision, checkpointing
@@ -99,14 +108,12 @@ class Model(Method):
         iterates = [problem.as_complex(images) for images in self._iterates(problem)]
         if self.modl:
             return (iterates[-1] - target).abs().square().mean()
-        velocity, relative, angle = (
-            weight * min(max((step + 1 - start) / ramp_steps, 0), 1)
-            for weight, start in (
-                (velocity, velocity_from_step),
-                (relative, velocity_from_step),
-                (angle, angle_from_step),
-            )
-        )
+
+        def ramp(start: int) -> float:
+            return min(max((step + 1 - start) / ramp_steps, 0), 1)
+
+        velocity, relative = velocity * ramp(velocity_from_step), relative * ramp(velocity_from_step)
+        angle = angle * ramp(angle_from_step)
         to_cm_s = example.venc_cm_s[:, None, None, None, None] / math.pi
         true = to_cm_s * flow_phase(target)
 
@@ -124,8 +131,10 @@ class Model(Method):
         ).sum()
 
 
-def _zero_ended_mlp(hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(1, hidden), nn.ReLU(), _zeroed(nn.Linear(hidden, outputs)))
+def _conditioning(hidden: int, outputs: int, is_wanted: bool) -> nn.Sequential | None:
+    """A small network of R that starts at 0. It is drawn in either case, so that later layers get the same weights."""
+    network = nn.Sequential(nn.Linear(1, hidden), nn.ReLU(), _zeroed(nn.Linear(hidden, outputs)))
+    return network if is_wanted else None
 
 
 def _zeroed(layer: nn.Module) -> nn.Module:
@@ -135,6 +144,8 @@ def _zeroed(layer: nn.Module) -> nn.Module:
 
 
 class _Spatial(nn.Conv3d):
+    """A convolution of 3 x 3 x 3 taps that repeats the volume's edges."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, 3)
 
@@ -143,18 +154,20 @@ class _Spatial(nn.Conv3d):
 
 
 class _Cascade(nn.Module):
+    """A denoiser and its weight lambda. The attributes have the names that the authors' checkpoints use."""
+
     def __init__(self, denoiser: nn.Module, conditioned: bool) -> None:
         super().__init__()
         self.denoiser = denoiser
         self.lam_raw = nn.Parameter(torch.tensor(math.log(math.expm1(FIRST_LAMBDA))))
-        self.lam_mlp = _zero_ended_mlp(8, 1) if conditioned else None
+        self.lam_mlp = _conditioning(8, 1, conditioned)
 
     def weight(self, rate: Tensor) -> Tensor:
         return softplus(self.lam_raw if self.lam_mlp is None else self.lam_raw + self.lam_mlp(rate.log()))
 
 
 class _Denoiser(nn.Module):
-    """Convolutions in space and in time by turns, modulated by R. Gives the change to ``(B, T, CHANNELS, X, Z, Y)``."""
+    """Convolutions in space and time, modulated by R, give the change to ``(B, T, CHANNELS, X, Z, Y)``."""
 
     def __init__(self, width: int, blocks: int, conditioned: bool) -> None:
         super().__init__()
@@ -165,12 +178,12 @@ class _Denoiser(nn.Module):
             for _ in range(blocks)
         )
         self.tail = _zeroed(_Spatial(width, CHANNELS))
-        self.cond_mlp = _zero_ended_mlp(16, 2 * width) if conditioned else None
+        self.cond_mlp = _conditioning(16, 2 * width, conditioned)
 
     def forward(self, volumes: Tensor, rate: Tensor) -> Tensor:
         gain, offset = 1.0, 0.0
         if self.cond_mlp is not None:
-            film = self.cond_mlp((rate.log() - math.log(30)) / (math.log(5) / 2))[:, None, None, None]
+            film = self.cond_mlp((rate.log() - LOG_RATE_CENTRE) / LOG_RATE_SPREAD)[:, None, None, None]
             gain, offset = 1 + film[: self.width], film[self.width :]
         hidden = self.head(volumes.flatten(0, 1)) * gain + offset
         for block in self.blocks:
@@ -182,7 +195,7 @@ class _Denoiser(nn.Module):
 
 
 class _SpatialDenoiser(nn.Module):
-    """MoDL's, which predicts the noise of each frame."""
+    """MoDL's denoiser predicts the noise of each frame on its own."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -3,6 +3,9 @@
 Each stage moves the images along a learned regulariser's gradient and a learned function of the k-space residual:
 
     m <- lambda_R(R) sum_b K_b^T rho_b(K_b x) / F + lambda_D(R) A^H delta(A x - y) + alpha m,    x <- x - m
+
+M. Xue and B. Mei, "Joint Supervised and Self-Supervised Training with Acquisition-Robust Techniques for Accelerated
+4D Flow MRI Reconstruction", STACOM 2026. FlowVN is taken as the CMRx4DFlow 2026 challenge released it.
 """
 
 import math
@@ -21,10 +24,14 @@ from flowinfer.train.unrolling.losses import cosine_distance, flow_phase, length
 from flowinfer.train.unrolling.method import Method
 from flowinfer.train.unrolling.operators import Problem, SampledSense
 
+# These are the authors' values.
 KNOTS = 71
 RESPONSE_RANGE = 3.5
+"""The knots of rho reach this far to each side of 0."""
 RESIDUAL_RANGE = 7.0
+"""The knots of delta reach this far to each side of 0."""
 RATE_RANGE = (9.0, 51.0)
+"""The knots of the two lambdas are spread evenly over this range of R."""
 
 
 class Model(Method):
@@ -40,16 +47,22 @@ class Model(Method):
         window: NonNegativeInt = 0,
         rate_knots: Annotated[int, Field(ge=2)] = KNOTS,
         smooth_start: bool = False,
+        conditioned: bool = True,
+        momentum: bool = True,
+        refine_maps: bool = True,
     ) -> None:
         """Kernels have ``2 reach + 1`` taps. ``flowvn`` leaves the momentum unbounded, the coil maps as they are and
         the last interval of each spline in use. ``smooth_start`` begins from plain descent, not from random splines.
+
+        The last three are the paper's ablations. Each turns one part off, and a seed gives the same other weights.
+        Unless they are ``conditioned`` on R, the two lambdas of a stage are plain numbers.
         """
         super().__init__()
-        self.flowvn, self.readout_window = flowvn, window
+        self.flowvn, self.readout_window, self.has_momentum = flowvn, window, momentum
         self.bytes_per_voxel_frame = 500 + 64 * filters
-        self._stages = [_Stage(filters, 2 * reach + 1, flowvn, rate_knots) for _ in range(stages)]
+        self._stages = [_Stage(filters, 2 * reach + 1, flowvn, rate_knots, conditioned) for _ in range(stages)]
         self.stages = nn.ModuleList(self._stages)
-        self.refinement = None if flowvn else _MapRefinement()
+        self.refinement = _MapRefinement() if refine_maps and not flowvn else None
         if smooth_start:
             for stage in self._stages:
                 stage.start_smoothly()
@@ -64,7 +77,7 @@ class Model(Method):
         for stage in self._stages:
             update = stage(images, problem, sense, uniform)
             momentum = stage.momentum if self.flowvn else stage.momentum.sigmoid()
-            step = update if step is None else update + momentum * step
+            step = update + momentum * step if self.has_momentum and step is not None else update
             images = images - step
         return images
 
@@ -79,7 +92,7 @@ class Model(Method):
         velocity: NonNegativeFloat = 1,
         kspace: NonNegativeFloat = 0.3,
     ) -> Tensor:
-        """The l1 error of the images, plus these weights of the other terms."""
+        """The loss is the l1 error of the images, plus the paper's other terms with these weights."""
         problem, target, roi = Problem(**example.inputs), example.target, example.roi
         solved = self.solve(problem)
         images = problem.as_complex(solved)
@@ -97,7 +110,7 @@ class Model(Method):
 
 
 def _uniform_kspace_image(maps: Tensor) -> Tensor:
-    """``(B, 1, 1, 2, X Z, Y)``: the adjoint of a whole grid of 1 + i, which is an impulse at each plane's centre."""
+    """The adjoint ``(B, 1, 1, 2, X Z, Y)`` of a whole grid of 1 + i, which is an impulse at each plane's centre."""
     real, imag = maps.sum(2).unbind(4)
     rows, columns = (torch.arange(size, device=maps.device) == size // 2 for size in real.shape[2:])
     impulse = rows.to(maps.dtype)[:, None] * columns.to(maps.dtype)
@@ -106,9 +119,10 @@ def _uniform_kspace_image(maps: Tensor) -> Tensor:
 
 
 class _Stage(nn.Module):
-    def __init__(self, filters: int, size: int, flowvn: bool, rate_knots: int) -> None:
+    def __init__(self, filters: int, size: int, flowvn: bool, rate_knots: int, conditioned: bool) -> None:
         super().__init__()
         self.filters, self.size = filters, size
+        # JSSL-VN clamps a spline's input one knot short of its upper end.
         self.top = 1.0 if flowvn else 1 - 2 / (KNOTS - 1)
         kernels = torch.randn(len(BRANCHES), filters, size**3)
         kernels = nn.functional.normalize(kernels - kernels.mean(2, keepdim=True), dim=2)
@@ -117,15 +131,20 @@ class _Stage(nn.Module):
             nn.Parameter(nn.init.trunc_normal_(torch.empty(shape), std=0.05, a=-0.1, b=0.1))
             for shape in ((len(BRANCHES), filters, KNOTS), (1, KNOTS))
         )
-        self.weight_knots = nn.Parameter(1 + 0.1 * torch.randn(2, rate_knots))
+        # They are drawn in either case, so that the later stages get the same random numbers.
+        weight_knots = 1 + 0.1 * torch.randn(2, rate_knots)
+        self.conditioned = conditioned
+        self.weight_knots = nn.Parameter(weight_knots if conditioned else torch.ones(2, 1))
         self.momentum = nn.Parameter(torch.ones(()))
 
     @torch.no_grad()
     def start_smoothly(self) -> None:
+        """Make the stage a gradient step of about length 1, on the data and on a weak, edge-preserving prior."""
         grid = torch.linspace(-1, 1, KNOTS)
         self.response_knots.copy_(0.02 * torch.tanh(RESPONSE_RANGE * grid / 0.2))
         self.residual_knots.copy_(RESIDUAL_RANGE * grid)
-        self.weight_knots.fill_(0.5)
+        if self.conditioned:
+            self.weight_knots.fill_(0.5)  # Its softplus is near 1.
 
     def forward(self, images: Tensor, problem: Problem, sense: SampledSense, uniform: Tensor) -> Tensor:
         volumes = problem.as_volumes(images - problem.start)
@@ -138,8 +157,14 @@ class _Stage(nn.Module):
         leak = self.residual_knots[0, KNOTS // 2]
         data = sense.adjoint(shaped.reshape(residual.shape) - leak) + leak * uniform
 
-        weights = softplus(piecewise_linear(problem.rate.expand(1, 2, 1), self.weight_knots, *RATE_RANGE))[0]
+        weights = self._weights(problem.rate)
         return weights[0] / self.filters * regulariser + weights[1] * data
+
+    def _weights(self, rate: Tensor) -> Tensor:
+        """The weights ``(2, 1)`` of the regulariser and of the data term."""
+        if not self.conditioned:
+            return self.weight_knots
+        return softplus(piecewise_linear(rate.expand(1, 2, 1), self.weight_knots, *RATE_RANGE))[0]
 
     def _spline(self, values: Tensor, knots: Tensor, half_range: float) -> Tensor:
         return piecewise_linear(values, knots, -half_range, half_range, self.top * half_range)
@@ -167,10 +192,11 @@ class _MapRefinement(nn.Module):
         self.threshold = nn.Parameter(torch.full((self.WIDTH, 1, 1), -0.1))
 
     def forward(self, maps: Tensor) -> Tensor:
-        """``(B, X, C, Z, Y, 2)``. The root sum of squares stays what it was, or becomes 1 where there were no maps."""
+        """Refine ``maps (B, X, C, Z, Y, 2)``. Their root sum of squares stays, or becomes 1 where it was 0."""
         hidden = self._convolve(maps.flatten(0, 2).permute(0, 3, 1, 2), self.first, self.first_bias)
         real, imag = hidden.split(self.WIDTH, 1)
         magnitude = (real.square() + imag.square()).clamp_min(1e-12).sqrt()
+        # This is modReLU, which shrinks the modulus and keeps the phase.
         gain = (magnitude + self.threshold).relu() / (magnitude + 1e-3)
         change = self._convolve(hidden * torch.cat([gain, gain], 1), self.last, self.last_bias)
         refined = maps + change.permute(0, 2, 3, 1).reshape(maps.shape)

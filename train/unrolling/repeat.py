@@ -12,7 +12,7 @@ _loop_numbers = count()
 
 
 def repeat(times: int, step: Callable[..., tuple[Tensor, ...]], *state: Tensor) -> tuple[Tensor, ...]:
-    """``state = step(index, *state)``, ``times`` times. The index is a tensor; the state keeps its shapes."""
+    """Run ``state = step(index, *state)`` that many ``times``. The index is a tensor; the state keeps its shapes."""
     indices = torch.arange(times, device=state[0].device)
     if not torch.onnx.is_in_onnx_export():
         for index in indices:
@@ -26,7 +26,7 @@ def repeat(times: int, step: Callable[..., tuple[Tensor, ...]], *state: Tensor) 
 
 
 class _Marker(torch.autograd.Function):
-    """Shows ``flowinfer.export.loops`` where a loop's body begins and ends."""
+    """A marker shows ``flowinfer.export.loops`` where a loop's body begins and ends."""
 
     @staticmethod
     def forward(context: Any, kind: str, loop: int, slot: int, times: int, passed: int, *values: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from support import assert_refused, run
 from flowinfer.runtime import FlowError
 from flowinfer.train.checkpoints.checkpoint import load_checkpoint
 from flowinfer.train.cli.train import main as train_main
-from flowinfer.train.fitting import gradients, loop
+from flowinfer.train.fitting import loop
 from flowinfer.train.fitting.extension import extended
 from flowinfer.train.fitting.optimisation import Optimisation
 from flowinfer.train.recipe import Phase, Recipe, load_recipe
@@ -21,13 +21,7 @@ RELEASED = Path(__file__).parents[2] / "released" / "training"
 FIRST = {"steps": 2, "voxel_frames": 2000, "final_rate": 0.5}
 SECOND = {"steps": 2, "voxel_frames": 2400}
 
-
-@pytest.fixture(autouse=True)
-def one_core(monkeypatch):
-    monkeypatch.setattr(gradients, "core_count", lambda: 1)
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("one_core")
 
 
 def tiny(*phases, **keys):
@@ -138,6 +132,13 @@ def test_a_run_of_release_0_1_0_resumes_to_that_releases_weights(tmp_path):
     path = shutil.copy(RELEASED / "unfinished.pt", tmp_path)
     assert run(train_main, RELEASED / "recipe.toml", "-o", path).exit_code == 0
     assert_same_weights(path, RELEASED / "finished.pt", rtol=1e-3, atol=1e-5)
+
+
+def test_a_clear_run_of_release_0_1_0_resumes_with_its_cubic_spline(tmp_path):
+    path = shutil.copy(RELEASED / "clear-unfinished.pt", tmp_path)
+    assert run(train_main, RELEASED / "clear.toml", "-o", path).exit_code == 0
+    stored = load_checkpoint(path)
+    assert (stored.step, stored.recipe.architecture["spline"]) == (2, "cubic")
 
 
 def test_a_shipped_copy_has_only_the_weights_and_can_still_be_extended(tmp_path):

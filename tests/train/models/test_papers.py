@@ -8,10 +8,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import run, simulate
+from small_slabs import dense, small_slab
+from support import simulate
 
-from flowinfer.export.cli import main as export_main
-from flowinfer.runtime import FlowError, reconstruct
+from flowinfer.runtime import reconstruct
 from flowinfer.runtime.data.fourier import to_kspace
 from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.solve import tiles
@@ -24,30 +24,11 @@ from flowinfer.train.models import build_model
 from flowinfer.train.models.clear import Objective
 from flowinfer.train.models.cmag import magnitude_pull
 from flowinfer.train.recipe import SelfSupervision
-from flowinfer.train.simulation.patterns import sampling_mask
 from flowinfer.train.simulation.protocol import Pattern
-from flowinfer.train.simulation.random_scan import simulate_slab
 from flowinfer.train.unrolling.nmapg import nmapg
 from flowinfer.train.unrolling.operators import Problem
 
 SLAB = {"matrix": (3, 48, 16), "frames": 12, "coils": 10, "rate": 10, "thin": True}
-
-
-def small_slab(encodings=4, readout=4, partitions=6, rate=10, pattern=Pattern.KT_GAUSSIAN):
-    rng = np.random.default_rng(0)
-    return simulate_slab(sampling_mask(pattern, (encodings, 5, partitions, 12), rate, rng), readout, 3, 20, rng)
-
-
-def dense(slab):
-    """K-space, mask, maps and R, as ``paper_equations`` takes them."""
-    kspace = np.zeros((*slab.samples.shape[:2], *slab.sampling.shape), np.complex64)
-    kspace[:, :, slab.sampling.mask] = slab.samples
-    arrays = (
-        kspace.transpose(2, 3, 1, 4, 5, 0),
-        slab.sampling.mask[:, :, None, ..., None],
-        slab.maps.transpose(1, 2, 3, 0),
-    )
-    return *map(torch.from_numpy, arrays), torch.tensor(slab.sampling.rate)
 
 
 @pytest.mark.parametrize(
@@ -258,10 +239,3 @@ def test_tiles_and_windows_give_nearly_the_whole_slabs_images(monkeypatch):
     for model in ("jssl", windowed):
         difference = np.linalg.norm(reconstruct(scan, model=model, coil_maps=truth.maps).images - whole)
         assert 0 < difference < 0.03 * np.linalg.norm(whole)
-
-
-def test_clears_filters_are_drawn(tmp_path):
-    assert run(export_main, "clear", "--plot", tmp_path / "clear.png").exit_code == 0
-    assert (tmp_path / "clear.png").stat().st_size > 20_000
-    with pytest.raises(FlowError, match="unknown option"):
-        build_model("clear", {"iteration": 3})
