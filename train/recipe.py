@@ -23,11 +23,14 @@ from pydantic import (
 
 from flowinfer.runtime.engines.contract import Scaling
 from flowinfer.runtime.errors import FlowError, explained, unknown_name
+from flowinfer.runtime.settings import FILE_SETTINGS
 from flowinfer.train.simulation.variety import Variety
 
 SHIPPED_RECIPES = Path(__file__).parent / "recipes"
 SIMULATOR = "simulator"
 DATA_KEYS = ("data", "self_supervised_data", "validation_data")
+READING_FILES = ("settings", *FILE_SETTINGS)
+"""These keys of ``reading`` name files."""
 
 
 class Phase(Variety):
@@ -93,6 +96,8 @@ class Recipe(BaseModel):
     data: list[str] = [SIMULATOR]
     self_supervised_data: list[str] = []
     validation_data: list[str] = [SIMULATOR]
+    reading: dict[str, Any] = {}
+    """How every recorded scan is read: the keywords of ``read_scans``, such as ``venc``."""
     self_supervision: SelfSupervision = SelfSupervision()
     augment: bool = False
     loss: dict[str, Any] = {}
@@ -177,6 +182,8 @@ class Recipe(BaseModel):
     def without_paths(self) -> "Recipe":
         """The recipe as a checkpoint stores it. The names of scans and their folders may be patients'."""
         changes: dict[str, Any] = {key: [_digest(name) for name in getattr(self, key)] for key in DATA_KEYS}
+        digests = {key: _digest(str(self.reading[key])) for key in READING_FILES if key in self.reading}
+        changes["reading"] = self.reading | digests
         return self.model_copy(update=changes | {"start_from": self.start_from and Path(self.start_from).name})
 
 

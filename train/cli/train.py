@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from flowinfer.runtime.cli.command_line import Command
+from flowinfer.runtime.cli.command_line import Command, reading_options
+from flowinfer.runtime.settings import SETTING_NAMES
 from flowinfer.runtime.system.atomic import check_writable
 
 SCANS = "a file, a folder of scans or challenge cases, or simulator. May be repeated."
@@ -43,11 +44,20 @@ def _list_recipes(context: click.Context, option: click.Parameter, is_wanted: bo
 @click.option("--seed", type=click.IntRange(0))
 @click.option("--steps", type=click.IntRange(1), help="In all; the phases keep their shares. More extend a run.")
 @click.option("--ship", metavar="FILE", type=Path, help="Also write the trained model without what carrying on needs.")
+@click.option("--overwrite", is_flag=True, help="Let --ship replace a file.")
 @click.option(
     "--list", is_flag=True, is_eager=True, expose_value=False, callback=_list_recipes, help="List the shipped recipes."
 )
+@click.option("--measurement", metavar="N", type=click.IntRange(1), help="Which one, in files that hold several.")
+@reading_options
 def main(
-    recipe: str, output: Path | None, steps: int | None, ship: Path | None, rates: tuple[float, ...], **keys: Any
+    recipe: str,
+    output: Path | None,
+    steps: int | None,
+    ship: Path | None,
+    overwrite: bool,
+    rates: tuple[float, ...],
+    **keys: Any,
 ) -> None:
     """Train a model by RECIPE: a shipped one by name, or a TOML file. An unfinished run carries on where it stopped.
 
@@ -58,8 +68,14 @@ def main(
     from flowinfer.train.recipe import load_recipe
 
     output = output or Path("runs") / f"{Path(recipe).stem}.pt"
-    check_writable([output, ship] if ship else [output], overwrite=True)
-    loaded = load_recipe(recipe, **{name: value for name, value in keys.items() if value not in (None, ())})
+    check_writable([output], overwrite=True)
+    if ship:
+        check_writable([ship], overwrite=overwrite)
+    given = {name: str(value) if isinstance(value, Path) else value for name, value in keys.items()}
+    given = {name: value for name, value in given.items() if value not in (None, ())}
+    reading = {name: given.pop(name) for name in ("settings", "measurement", *SETTING_NAMES) if name in given}
+    loaded = load_recipe(recipe, **given)
+    loaded = loaded.model_copy(update={"reading": loaded.reading | reading})
     if recipe == "self-supervised" and not loaded.self_supervised_data:
         raise click.UsageError("add your scans with --self-supervised PATH")
     train(loaded.with_rates(rates) if rates else loaded, output, click.echo, steps=steps)

@@ -7,14 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from torch import distributed
 
 from flowinfer.runtime.chain import read_scans
+from flowinfer.runtime.data.series import Scan
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.readers.inputs import find_scans
+from flowinfer.runtime.settings import Settings
+from flowinfer.runtime.settings.file import read_settings_file
 from flowinfer.train.data.batches import Simulator, SlabSource
-from flowinfer.train.data.recorded import Recorded
+from flowinfer.train.data.recorded import FULL_RATE, Recorded
 from flowinfer.train.recipe import SIMULATOR, Recipe
 
 CACHING_TIMEOUT = timedelta(days=7)
@@ -26,6 +30,7 @@ class TrainingData:
 
     def __init__(self, recipe: Recipe, cache: Path, report: Callable[[str], None]) -> None:
         self._cache, self._report = cache, report
+        self._reading, self._reading_key = recipe.reading, _reading_key(**recipe.reading)
         self._is_first = int(os.environ.get("LOCAL_RANK", 0)) == 0
         if not recipe.data and not recipe.self_supervised_data:
             raise FlowError("this recipe needs scans: add --data (fully sampled) or --self-supervised (undersampled)")
@@ -54,12 +59,15 @@ class TrainingData:
 
     def _cached(self, path: Path) -> list[Path]:
         state = path.stat()
-        key = hashlib.sha256(repr((path.resolve(), state.st_size, state.st_mtime_ns)).encode()).hexdigest()[:16]
-        folder = self._cache / key
+        key = repr((path.resolve(), state.st_size, state.st_mtime_ns, self._reading_key))
+        folder = self._cache / hashlib.sha256(key.encode()).hexdigest()[:16]
         if not (folder / "complete").exists():
             self._cache.mkdir(0o700, parents=True, exist_ok=True)
             self._report(f"reading scan {len(list(self._cache.iterdir())) + 1}")
-            for number, scan in enumerate(read_scans(path)):
+            for number, scan in enumerate(read_scans(path, **self._reading)):
+                _require_venc(scan)
+                for warning in scan.remarks.warnings:
+                    self._report(f"warning: {warning}")
                 Recorded.store(scan, folder / str(number))
             (folder / "complete").touch()
         return sorted(part for part in folder.iterdir() if part.is_dir())
@@ -67,6 +75,18 @@ class TrainingData:
     def remove_cache(self) -> None:
         if self._is_first:  # Machines that share the disk all try.
             shutil.rmtree(self._cache, ignore_errors=True)
+
+
+def _reading_key(settings: str | None = None, measurement: int | None = None, **options: Any) -> str:
+    """Check the keywords of ``read_scans``, and return text that changes with them and with their settings file."""
+    return repr((read_settings_file(settings).settings, Settings().updated(options), measurement))
+
+
+def _require_venc(scan: Scan) -> None:
+    """A loss may be in cm/s, so a scan that serves as a reference needs its VENC, though not its directions."""
+    encoding, has_flow = scan.acquired.encoding, scan.sampling.shape[0] > 1
+    if has_flow and scan.sampling.rate < FULL_RATE and not encoding.venc_cm_s:
+        raise FlowError(encoding.problem or "training needs this scan's VENC, so leave out --directions none")
 
 
 @contextmanager

@@ -50,7 +50,7 @@ def _inheriting(recipe: Recipe, source: Checkpoint) -> Recipe:
 def _carried_on(stored: Checkpoint, recipe: Recipe, plan: Recipe, path: Path) -> Checkpoint:
     earlier_plan = Recipe.model_validate(stored.progress.get("plan", stored.recipe))
     if plan.without_paths() in (earlier_plan, stored.recipe):
-        return replace(stored, recipe=stored.recipe.model_copy(update=plan.model_dump(include=set(DATA_KEYS))))
+        return replace(stored, recipe=stored.recipe.model_copy(update=plan.model_dump(include={"reading", *DATA_KEYS})))
     if key := changed_past(earlier_plan, recipe.without_paths(), plan.without_paths(), stored.step):
         raise FlowError(
             f"{path} was trained with another recipe or other data: '{key}' differs, and {stored.step} steps have run "

@@ -144,6 +144,7 @@ def test_a_clear_run_of_release_0_1_0_resumes_with_its_cubic_spline(tmp_path):
 def test_a_shipped_copy_has_only_the_weights_and_can_still_be_extended(tmp_path):
     command = train_main, RELEASED / "recipe.toml"
     assert run(*command, "--steps", 2, "-o", tmp_path / "run.pt", "--ship", tmp_path / "small.pt").exit_code == 0
+    assert_refused(run(*command, "-o", tmp_path / "run.pt", "--ship", tmp_path / "small.pt"), "--overwrite")
     assert not load_checkpoint(tmp_path / "small.pt").progress
     assert_same_weights(tmp_path / "run.pt", tmp_path / "small.pt", rtol=0, atol=0)
     assert "optimisers start anew" in run(*command, "--steps", 3, "-o", tmp_path / "small.pt").output
