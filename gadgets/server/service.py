@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-import psutil
-
 from flowinfer.gadgets.chain_file import installed_chains
 from flowinfer.gadgets.server.limits import Limits
 from flowinfer.gadgets.server.memory_gate import MemoryGate
@@ -13,6 +11,7 @@ from flowinfer.gadgets.server.noise_store import NoiseStore
 from flowinfer.gadgets.server.spool import Spool
 from flowinfer.runtime.settings.file import read_settings_file
 from flowinfer.runtime.settings.merging import Choices
+from flowinfer.runtime.system.machine import total_bytes
 
 NEARLY_FULL = 0.9
 """From this share of the cap on kept scans, the server reports itself as degraded."""
@@ -33,7 +32,7 @@ class Service:
         self.saved_settings = read_settings_file(settings_file).settings
         self.spool = Spool(state_folder / "scans", self.limits.keep_gb * 1e9)
         self.noise = NoiseStore(state_folder / "noise")
-        self.memory = MemoryGate(psutil.virtual_memory().total * RECEIVING_SHARE)
+        self.memory = MemoryGate(total_bytes() * RECEIVING_SHARE)
 
     def warm(self) -> None:
         """Load every chain's model, so that a bad one stops the server now and not a scan later."""

@@ -1,18 +1,27 @@
 """Files that appear whole or not at all."""
 
+import contextlib
 import os
+import platform
+import re
 import secrets
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from flowinfer.runtime.errors import FlowError, explained
+
+PARTIAL = ".partial-"
+"""Whatever is still being written has a name that starts like this."""
 
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which takes the place of ``path`` if the block ends without an error."""
-    partial = path.with_name(f".partial-{secrets.token_hex(6)}{path.suffix}")
+    partial = path.with_name(f"{_host_prefix()}{os.getpid()}-{secrets.token_hex(4)}{path.suffix}")
+    _remove_abandoned(path.absolute().parent)
     # HDF5 reports a full disk as RuntimeError when it closes a file.
     with explained(f"cannot write {path}", OSError, RuntimeError):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -22,6 +31,22 @@ def atomic_path(path: Path) -> Iterator[Path]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _host_prefix() -> str:
+    return f"{PARTIAL}{zlib.crc32(platform.node().encode()):08x}-"
+
+
+@cache
+def _remove_abandoned(folder: Path) -> None:
+    """Remove the partial files of this machine's processes that were killed, as they may hold patient details."""
+    import psutil
+
+    for path in folder.glob(f"{_host_prefix()}*"):
+        found = re.match(r"(\d{1,9})-[0-9a-f]{8}", path.name.removeprefix(_host_prefix()))
+        if found and not psutil.pid_exists(int(found[1])):
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 def flush(path: Path) -> None:
