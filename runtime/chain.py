@@ -1,7 +1,6 @@
 """The chain of steps that every scan goes through, from a file, a socket or arrays."""
 
-import time
-from collections import defaultdict
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -10,10 +9,12 @@ from typing import Any
 
 from flowinfer.runtime.data.header import Header
 from flowinfer.runtime.data.ownership import released, shared
+from flowinfer.runtime.data.provenance import ChainRecord, GadgetRecord, Trace
 from flowinfer.runtime.data.readouts import RawScan, Readouts
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.data.series import Scan
-from flowinfer.runtime.errors import FlowError
+from flowinfer.runtime.errors import FlowError, blaming
+from flowinfer.runtime.readers.inputs import find_scans
 from flowinfer.runtime.readers.sources import Source, open_scan
 from flowinfer.runtime.settings import Settings
 from flowinfer.runtime.settings.file import read_settings_file
@@ -28,7 +29,10 @@ from flowinfer.runtime.steps.readouts import CollectNoise, SelectImageReadouts, 
 from flowinfer.runtime.steps.reconstruct import Reconstruct
 from flowinfer.runtime.steps.stack import StackSlices
 from flowinfer.runtime.steps.velocity import CheckVelocity, DecodeVelocity
+from flowinfer.runtime.system.clock import Clock
+from flowinfer.runtime.system.machine import limit_library_threads
 
+DEFAULT_CHAIN = "flow"
 STANDARD_STEPS: tuple[type[Step], ...] = (
     CollectNoise,
     SelectImageReadouts,
@@ -55,6 +59,12 @@ class Link:
 
     step: type[Step]
     properties: Mapping[str, Any] = field(default_factory=dict)
+    package: str | None = None
+    """The distribution and version that a site's own gadget comes from."""
+
+    def record(self) -> GadgetRecord:
+        values = {name: value if isinstance(value, int | float) else "given" for name, value in self.properties.items()}
+        return GadgetRecord(name=self.step.__name__, package=self.package, properties=values or None)
 
 
 @dataclass(frozen=True)
@@ -62,6 +72,7 @@ class Chain:
     links: tuple[Link, ...] = tuple(map(Link, STANDARD_STEPS))
     settings: Settings = field(default_factory=Settings)
     """These are the settings that the chain's own file states."""
+    name: str = DEFAULT_CHAIN
 
     def __post_init__(self) -> None:
         flowing: type = Readouts
@@ -94,53 +105,63 @@ class Chain:
             items = _through(link, context, items)
         return items
 
-    def run(self, scan: RawScan, choices: Choices | None = None, progress: Progress | None = None) -> list[Result]:
+    def run(
+        self,
+        scan: RawScan,
+        choices: Choices | None = None,
+        progress: Progress | None = None,
+        trace: Trace | None = None,
+    ) -> list[Result]:
         """Return one result, unless the scan has repetitions or slices that form no stack."""
-        context, clock = self.context(scan, choices or Choices(), progress), _Clock()
-        items = clock.timed(scan.blocks, "read")
+        limit_library_threads()
+        context, clock, trace = self.context(scan, choices or Choices(), progress), Clock("read"), trace or Trace()
+        items = clock.timed(trace.watched(scan.blocks), "read")
         for link in self.links:
-            items = clock.timed(_through(link, context, items), link.step.activity)
+            items = _through(link, context, items)
+            if link.step.gives is Result and link.step.takes is not Result:
+                items = self._traced(items, trace)
+            items = clock.timed(items, link.step.activity)
         if not (results := list(items)):
             raise FlowError("the chain gave no result; check its gadgets")
         timings_s = {link.step.activity: clock.seconds[link.step.activity] for link in self.links}
         return [replace(released(result).remarked(context.remarks), timings_s=timings_s) for result in results]
 
+    def _traced(self, results: Iterable[Result], trace: Trace) -> Iterator[Result]:
+        """Record where each new result comes from, before any later gadget can store it."""
+        chain = ChainRecord(name=self.name, gadgets=tuple(link.record() for link in self.links))
+        for number, result in enumerate(results):
+            provenance = result.provenance.changed(
+                scan_id=trace.scan_id,
+                source=trace.source,
+                chain=chain,
+                acquisition_type=result.acquired and ("2D" if result.acquired.sampling.shape[2] == 1 else "3D"),
+                series_number=number,
+            )
+            yield replace(result, provenance=provenance)
+
 
 def _through(link: Link, context: Context, items: Iterable[Any]) -> Iterator[Any]:
     """Set the step up now, and run it as its output is taken."""
-    step = link.step(context, **link.properties)
+    name = link.step.__name__
+    with blaming(name):
+        step = link.step(context, **link.properties)
 
     def outputs() -> Iterator[Any]:
         for item in items:
-            yield from step.process(item)
-        yield from step.finish()
+            with blaming(name):
+                yield from step.process(item)
+        with blaming(name):
+            yield from step.finish()
 
     # The standard steps keep nothing that they hand on. Any other step may, so nobody may change its arrays.
     return outputs() if link.step in STANDARD_STEPS else map(shared, outputs())
 
 
-class _Clock:
-    """Charges time to whichever of a row of nested iterators is running."""
-
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = defaultdict(float)
-        self._activity, self._since = "read", time.perf_counter()
-
-    def _switch(self, activity: str) -> str:
-        previous, now = self._activity, time.perf_counter()
-        self.seconds[previous] += now - self._since
-        self._activity, self._since = activity, now
-        return previous
-
-    def timed(self, items: Iterable[Any], activity: str) -> Iterator[Any]:
-        iterator = iter(items)
-        while True:
-            consumer = self._switch(activity)
-            item = next(iterator, None)
-            self._switch(consumer)
-            if item is None:
-                return
-            yield item
+def trace_of(source: Source) -> Trace:
+    """Return the start of a result's record of its source."""
+    if isinstance(source, str | os.PathLike):
+        return Trace.of_file(find_scans(Path(source))[0])
+    return Trace("stream" if hasattr(source, "read") else "memory")
 
 
 def reconstruct_all(
@@ -171,7 +192,7 @@ def reconstruct_all(
     """
     choices = _choices(settings, options)
     with open_scan(source, measurement) as scan:
-        return (chain or Chain()).run(scan, choices, progress)
+        return (chain or Chain()).run(scan, choices, progress, trace_of(source))
 
 
 def reconstruct(source: Source, **keywords: Any) -> Result:

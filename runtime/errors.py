@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 MAX_QUOTED = 60
 """A message repeats at most this many characters of what a user or a peer wrote."""
+GADGET_NOTE = "in the gadget "
 
 
 class FlowError(Exception):
@@ -19,9 +20,21 @@ def quoted(text: object) -> str:
     return json.dumps(str(text)[:MAX_QUOTED])
 
 
-def redacted(message: str) -> str:
-    """Return ``message`` without what ``quoted`` put into it, which may be anything, a patient's name included."""
+def redacted(message: str, texts: Iterable[str] = ()) -> str:
+    """Return ``message`` without ``texts`` and what ``quoted`` put into it, which may be a patient's name."""
+    for text in texts:
+        message = message.replace(f": {text}", "")
     return re.sub(r'"(?:[^"\\]|\\.)*"', '"..."', message)
+
+
+def library_texts(error: BaseException) -> list[str]:
+    """Return what libraries said in the errors that led to this one. They may repeat their input without quotes."""
+    texts = []
+    while cause := error.__cause__ or error.__context__:
+        if not isinstance(cause, FlowError | OSError):
+            texts.append(first_line(cause))
+        error = cause
+    return texts
 
 
 def unknown_name(kind: str, name: str, valid: Iterable[str]) -> FlowError:
@@ -43,3 +56,20 @@ def explained(problem: str, *kinds: type[Exception]) -> Iterator[None]:
         yield
     except kinds as error:
         raise FlowError(f"{problem}: {getattr(error, 'strerror', None) or first_line(error)}") from error
+
+
+@contextmanager
+def blaming(gadget: str) -> Iterator[None]:
+    """Note on an unforeseen error which gadget raised it."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, FlowError):
+            error.add_note(f"{GADGET_NOTE}{gadget}")
+        raise
+
+
+def unforeseen(error: Exception) -> str:
+    """Name an unforeseen error's kind and gadget. Its text is left out, as that may hold patient details."""
+    gadgets = [note for note in getattr(error, "__notes__", ()) if note.startswith(GADGET_NOTE)]
+    return " ".join([type(error).__name__, *gadgets[:1]])

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from support import BIN
+from support import BIN, decode
 
 from flowinfer.runtime.readers.mrd_messages import CLOSE, Kind, Message
 
@@ -29,6 +29,12 @@ def text(kind, content):
 
 def config(name="flow"):
     return text(Kind.CONFIG_FILE, name)
+
+
+def error_of(reply):
+    (message,) = decode(reply)
+    assert message.startswith("ERROR ")
+    return message
 
 
 def read_to_end(connection):
@@ -62,9 +68,9 @@ class RunningServer:
 
 
 @contextmanager
-def serve(folder, *options):
+def serve(folder, *options, command=None):
     with (folder / "log").open("w") as log:
-        command = [BIN / "flow-serve", "--port", "0", "--state-dir", folder / "state", *map(str, options)]
+        command = command or [BIN / "flow-serve", "--port", "0", "--state-dir", folder / "state", *map(str, options)]
         server = RunningServer(subprocess.Popen(command, stderr=log), folder, 0)
     try:
         server.port = int(wait_for(lambda: re.search(r"listening on 127.0.0.1:(\d+)", server.log()))[1])

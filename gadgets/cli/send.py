@@ -10,7 +10,9 @@ import click
 
 from flowinfer.gadgets.server.limits import DEFAULT_HOST, DEFAULT_PORT
 from flowinfer.runtime.cli.command_line import Command, setting_options
-from flowinfer.runtime.settings import FILE_SETTINGS, setting_name
+from flowinfer.runtime.errors import FlowError
+from flowinfer.runtime.settings import FILE_SETTINGS, Settings, installed_models, setting_name
+from flowinfer.runtime.settings.scanner import require_no_files
 from flowinfer.runtime.system.atomic import atomic_path, check_writable
 
 
@@ -22,17 +24,23 @@ from flowinfer.runtime.system.atomic import atomic_path, check_writable
 @click.option("--host", default=DEFAULT_HOST, show_default=True)
 @click.option("--port", default=DEFAULT_PORT, type=click.IntRange(1, 65535), show_default=True)
 @click.option("--chain", "chain_name", metavar="NAME", default="flow", show_default=True, help="A chain of the server.")
-@setting_options(without=FILE_SETTINGS)
+@click.option("--model", metavar="NAME", help=f"One that the server has installed: {', '.join(installed_models())}.")
+@setting_options(without=("model", *FILE_SETTINGS))
 @click.option("--overwrite", is_flag=True, help="Replace an existing file.")
 def main(source: str, output: Path, host: str, port: int, chain_name: str, overwrite: bool, **settings: Any) -> None:
     """Replay a scan against an MRD server. INPUT is an ISMRMRD or Siemens twix file, or - for standard input."""
+    if source != "-" and output.exists() and output.samefile(source):
+        raise FlowError("-o names the input itself; choose another file")
     check_writable([output], overwrite=overwrite)
+    # What a server would refuse is refused here, before it has to receive and keep the scan.
+    chosen = {name: value for name, value in settings.items() if value is not None}
+    require_no_files(chosen)
+    Settings().updated(chosen)
     from flowinfer.gadgets.client import exchange
     from flowinfer.runtime.readers.mrd_messages import CLOSE, Kind, Message
     from flowinfer.runtime.readers.mrd_stream import messages_from_scan
     from flowinfer.runtime.readers.sources import open_scan
 
-    chosen = {name: value for name, value in settings.items() if value is not None}
     count = 0
     with (
         open_scan(sys.stdin.buffer if source == "-" else source) as scan,

@@ -12,6 +12,8 @@ import click
 from flowinfer.gadgets.server.limits import DEFAULT_HOST, DEFAULT_PORT, STATE_VARIABLE, Limits, default_state_folder
 from flowinfer.runtime.cli.command_line import POSITIVE, Command
 
+LOG_FORMAT = "%(asctime)s %(message)s"
+
 
 @click.command(cls=Command, context_settings={"show_default": True})
 @click.option(
@@ -43,6 +45,7 @@ from flowinfer.runtime.cli.command_line import POSITIVE, Command
 @click.option(
     "--check", is_flag=True, help="Ask the server at this host and port for its health, and exit 0 if it is well."
 )
+@click.option("--verbose", is_flag=True, help="Log where an error arose, as for a site's own gadget.")
 @click.version_option(package_name="flowinfer")
 def main(
     host: str,
@@ -51,6 +54,7 @@ def main(
     settings_file: Path | None,
     state_dir: Path,
     check: bool,
+    verbose: bool,
     **limits: Any,
 ) -> None:
     """Reconstruct scans that a scanner, a client or a Gadgetron sends over MRD v1."""
@@ -64,9 +68,9 @@ def main(
     from flowinfer.gadgets.server.listener import Server
     from flowinfer.gadgets.server.service import Service
 
-    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.basicConfig(format=LOG_FORMAT)
     log = logging.getLogger("flowinfer")
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.DEBUG if verbose else logging.INFO)
     service = Service(state_dir, chain_files, Limits(**limits), settings_file)
     service.warm()
     # An empty host, as an unset variable gives, would mean every interface.

@@ -1,6 +1,7 @@
 """The incoming side of a connection: every message is counted and recorded before the chain sees it."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 
 import ismrmrd
@@ -19,6 +20,8 @@ NOISE = int(flag_mask(ismrmrd.ACQ_IS_NOISE_MEASUREMENT))
 NOT_IMAGE = int(flag_mask(*NOT_IMAGE_DATA))
 FLAGS_BYTES = slice(2, 10)
 """An acquisition header starts with its version in two bytes, and then its flags in eight."""
+COIL_ADJUSTMENT = r"Adj\w*CoilSens\w*"
+"""The protocols, such as AdjCoilSens and AdjQuietCoilSens, in which Siemens scanners measure the noise."""
 
 
 class Inbox:
@@ -38,6 +41,12 @@ class Inbox:
         self._service, self._name, self._reply = service, name, reply
         self._noise_bytes = 0
         self._is_draining = False
+
+    @property
+    def is_adjustment(self) -> bool:
+        """Whether this is a survey of the coils. Its other lines, of body coil and array mixed, are no scan to keep."""
+        protocol = self.header.text("measurementInformation/protocolName") if self.header else ""
+        return bool(re.fullmatch(COIL_ADJUSTMENT, protocol, re.IGNORECASE))
 
     def drain(self) -> None:
         """Record the rest of a scan that the chain has given up on."""

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from flowinfer.gadgets.chain_file import DEFAULT_CHAIN, parse_configuration, properties_of
-from flowinfer.runtime.chain import Chain
+from flowinfer.runtime.chain import DEFAULT_CHAIN, Chain
+from flowinfer.runtime.chain_file import parse_configuration, properties_of
 from flowinfer.runtime.errors import FlowError, unknown_name
 from flowinfer.runtime.readers.mrd_messages import Kind, Message
 from flowinfer.runtime.settings import SETTING_NAMES

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import secrets
 import socket
 import time
 import traceback
@@ -14,8 +13,10 @@ from flowinfer.gadgets.server.inbox import Inbox
 from flowinfer.gadgets.server.request import Request
 from flowinfer.gadgets.server.service import Service
 from flowinfer.runtime.data.header import Header
+from flowinfer.runtime.data.provenance import Trace, new_scan_id
+from flowinfer.runtime.data.readouts import RawScan
 from flowinfer.runtime.data.result import Result, remarks_on_scan
-from flowinfer.runtime.errors import FlowError, first_line, redacted
+from flowinfer.runtime.errors import FlowError, first_line, library_texts, redacted, unforeseen
 from flowinfer.runtime.readers.mrd_messages import CLOSE, Kind, Message, StreamError, read_messages
 from flowinfer.runtime.readers.mrd_stream import scan_from_messages
 from flowinfer.runtime.settings.merging import Choices
@@ -42,11 +43,13 @@ def hang_up(connection: socket.socket, timeout_s: float) -> bool:
 class Session:
     def __init__(self, service: Service, connection: socket.socket, handshake: Sequence[Message] = ()) -> None:
         """With a ``handshake``, Gadgetron's launcher has read those messages, and will send CLOSE itself."""
-        self.name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+        self.name = new_scan_id()
         self._service, self._connection = service, connection
         self._is_launched = bool(handshake)
         self._request = Request(is_stage=self._is_launched)
         self._inbox = Inbox(service, self.name, chain(handshake, self._read()), self._send)
+        self._unlogged: list[str] = []
+        """What libraries have said about the peer's data, which may repeat some of it."""
         self._started = self._received = time.perf_counter()
 
     def stop_if_unused(self) -> None:
@@ -60,9 +63,8 @@ class Session:
             outcome = self._serve()
             if outcome:
                 size = f"{self._inbox.image_readouts} readouts, {self._inbox.received_bytes / 1e6:.1f} MB"
-                log.info(
-                    "scan %s: %s, %.1f s: %s", self.name, size, time.perf_counter() - self._started, redacted(outcome)
-                )
+                seconds = time.perf_counter() - self._started
+                log.info("scan %s: %s, %.1f s: %s", self.name, size, seconds, redacted(outcome, self._unlogged))
         finally:
             self._service.memory.release(self.name)
 
@@ -70,11 +72,14 @@ class Session:
         """Serve the scan, and return its outcome for the log."""
         inbox = self._inbox
         try:
-            results = self._reconstruct()
+            scan = scan_from_messages(inbox.messages)
+            if inbox.is_adjustment:
+                return self._take_adjustment()
+            results = self._reconstruct(scan)
             self._store_noise()
             self._deliver(results)
         except Exception as error:
-            reason, is_readable = _reason(error), not isinstance(error, StreamError)
+            reason, is_readable = self._reason(error), not isinstance(error, StreamError)
         else:
             solution, warnings = results[-1].solution, remarks_on_scan(results).warnings
             outcome = (
@@ -92,12 +97,19 @@ class Session:
         # Out here the exception is gone, and with it the samples that its frames held.
         return self._fail(reason, is_readable)
 
-    def _reconstruct(self) -> list[Result]:
-        scan = scan_from_messages(self._inbox.messages)
+    def _take_adjustment(self) -> str:
+        self._inbox.drain()
+        has_noise = self._store_noise()
+        self._inbox.recording.discard()
+        self._close()
+        return "noise measurement stored" if has_noise else "an adjustment without noise was passed over"
+
+    def _reconstruct(self, scan: RawScan) -> list[Result]:
         self._request.read(self._inbox.configuration)
         header = self._inbox.header or Header(scan.header_xml)
         chosen = self._request.choose(self._service.chains, header.user_parameters, scan.parameters)
-        return chosen.run(scan, Choices(self._service.saved_settings, peer=self._request.properties))
+        choices = Choices(self._service.saved_settings, peer=self._request.properties)
+        return chosen.run(scan, choices, trace=Trace("server", scan_id=self.name))
 
     def _deliver(self, results: list[Result]) -> None:
         # Text is fatal to a Gadgetron, which any sender of configuration text may be. Image comments say the same.
@@ -117,11 +129,13 @@ class Session:
         try:
             if is_readable:
                 inbox.drain()
-                if not inbox.image_readouts and (self._store_noise() or not inbox.has_begun):
+                # A later scan may name this one's noise, whatever else was wrong with it.
+                if (self._store_noise() or not inbox.has_begun) and not inbox.image_readouts:
                     inbox.recording.discard()
                     self._close()
                     return "noise measurement stored" if inbox.has_begun else None
         except FlowError as error:
+            self._unlogged += library_texts(error)
             reason = f"{reason}; then: {error}" if inbox.has_begun and inbox.image_readouts else str(error)
         self._service.memory.release(self.name)
         if inbox.image_readouts:
@@ -147,7 +161,7 @@ class Session:
             try:
                 self._service.noise.save(inbox.header.measurement_id, inbox.noise)
             except (FlowError, OSError):
-                if not inbox.image_readouts:
+                if inbox.is_adjustment or not inbox.image_readouts:
                     raise FlowError("the noise measurement could not be stored on the server") from None
         return bool(inbox.noise)
 
@@ -186,12 +200,13 @@ class Session:
             return False
         return hang_up(self._connection, self._service.limits.brief_s)
 
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, FlowError):
-        return first_line(error)
-    if isinstance(error, MemoryError):
-        return "the server ran out of memory"
-    # Only the kind and the place: the text of an unforeseen error may hold patient details.
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"internal error: {type(error).__name__} at {Path(place.filename).name}:{place.lineno}"
+    def _reason(self, error: Exception) -> str:
+        self._unlogged += library_texts(error)
+        # An unforeseen error's text may hold patient details, so only its kind and its places are given.
+        places = traceback.extract_tb(error.__traceback__)
+        log.debug("scan %s: %s at\n%s", self.name, unforeseen(error), "".join(places.format()).rstrip())
+        if isinstance(error, FlowError):
+            return first_line(error)
+        if isinstance(error, MemoryError):
+            return "the server ran out of memory"
+        return f"internal error: {unforeseen(error)} at {Path(places[-1].filename).name}:{places[-1].lineno}"

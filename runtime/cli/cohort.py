@@ -1,24 +1,24 @@
 """Many scans in one run, which can stop and carry on, and which one bad scan does not end."""
 
 import csv
-import hashlib
-import json
-import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from traceback import format_exc
 from typing import Any
 
+from flowinfer.runtime.cli.cohort_record import CohortRecord
 from flowinfer.runtime.cli.job import Job
 from flowinfer.runtime.data.result import remarks_on_scan
-from flowinfer.runtime.errors import FlowError, explained, first_line
+from flowinfer.runtime.errors import FlowError, explained, first_line, unforeseen
 from flowinfer.runtime.readers.inputs import case_label
-from flowinfer.runtime.settings.merging import merge_settings
 from flowinfer.runtime.system.atomic import atomic_path
+from flowinfer.runtime.system.spreadsheet import as_spreadsheet_text
+from flowinfer.runtime.writers.folder import tidy
 
 SUMMARY_NAME = "summary.csv"
-RECORD_VERSION = 1
+COLUMNS = ("scan", "status", "seconds", "model", "rate", "data_residual", "messages")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Outcome:
     data_residual: float | None = None
     messages: list[str] = field(default_factory=list)
     """The reason for a failure, or else the warnings."""
+    traceback: str = ""
 
 
 def result_folders(scans: Sequence[Path], output: Path, *, by_case: bool) -> list[Path]:
@@ -64,76 +65,39 @@ def result_folders(scans: Sequence[Path], output: Path, *, by_case: bool) -> lis
 
 def run_or_resume(job: Job) -> Outcome:
     """Run a job unless it is done. A record beside the results, with no name in it, says what they were made from."""
-    assert job.source
-    name, label = str(job.source), case_label(job.source)
-    path = job.folder / (f".flowinfer-{label}.json" if label else ".flowinfer.json")
+    name = str(job.source)
     try:
-        record = {"format_version": RECORD_VERSION, "fingerprint": _fingerprint(job)}
-        earlier = _read_record(path)
-        is_ours = record.items() <= earlier.items()
-        if (
-            is_ours
-            and not job.overwrite
-            and earlier.get("files")
-            and all((job.folder / file).exists() for file in earlier["files"])
-        ):
-            return Outcome(name, "done before", **earlier["figures"])
+        tidy(job.folder)
+        record = CohortRecord(job)
+        if record.is_current and record.has_all_files and not job.overwrite:
+            return Outcome(name, "done before", **record.figures)
+        # What is left of this same job's result may be replaced unasked.
+        job = replace(job, overwrite=job.overwrite or record.is_current)
+        job.check_free()
         started = time.perf_counter()
-
-        def claim() -> None:
-            """From here on the folder's results are this job's, so after a crash it may replace them."""
-            if not job.overwrite and not is_ours:
-                job.check_free()
-            if is_ours:
-                for leftover in job.folder.glob(".partial-*/"):
-                    shutil.rmtree(leftover, ignore_errors=True)
-            _write_record(path, record)
-
-        results, files = job.run(before_writing=claim, replaces=is_ours)
+        results = job.solve()
         figures: dict[str, Any] = {
-            "seconds": round(time.perf_counter() - started, 1),
             "model": results[0].solution.model,
             "rate": round(max(each.solution.rate for each in results), 2),
             "data_residual": round(max(each.solution.data_residual for each in results), 4),
             "messages": list(remarks_on_scan(results).warnings),
         }
-        _write_record(
-            path, record | {"files": [str(file.relative_to(job.folder)) for file in files], "figures": figures}
-        )
+
+        def add_record(staged: Path) -> None:
+            figures["seconds"] = round(time.perf_counter() - started, 1)
+            record.write(staged, [each.series_name for each in results] if len(results) > 1 else [""], figures)
+
+        job.write(results, add_record)
         return Outcome(name, "done", **figures)
-    except (FlowError, OSError, MemoryError) as error:
-        return Outcome(name, "failed", messages=[first_line(error)])
-    except Exception as error:  # A fault of ours on one scan must not cost the others.
-        return Outcome(name, "failed", messages=[f"internal error: {type(error).__name__}: {first_line(error)}"])
-
-
-def _fingerprint(job: Job) -> str:
-    """Return a hash of the settings, and of the size and time of every file that the job reads."""
-    assert job.source
-    settings = merge_settings(job.absolute().choices).stated()
-    files = [job.source, *(Path(value) for value in settings.values() if isinstance(value, str | Path))]
-    if case_label(job.source):
-        files += [job.source.with_name(name) for name in ("params.csv", "coilmap.mat", "segmask.mat")]
-    states = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
-    described = (states, sorted(settings.items()), sorted(job.formats), job.measurement)
-    return hashlib.sha256(repr(described).encode()).hexdigest()
-
-
-def _read_record(path: Path) -> Mapping[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
-
-
-def _write_record(path: Path, record: Mapping[str, Any]) -> None:
-    with atomic_path(path) as partial:
-        partial.write_text(json.dumps(record))
+    except Exception as error:  # A fault on one scan must not cost the others.
+        is_foreseen = isinstance(error, FlowError | OSError | MemoryError)
+        reason = first_line(error) if is_foreseen else f"{unforeseen(error)}: {first_line(error)}"
+        return Outcome(name, "failed", messages=[reason], traceback=format_exc() if job.is_verbose else "")
 
 
 def run_on_dask(jobs: Sequence[Job], scheduler: str) -> Iterator[Outcome]:
     """Yield outcomes as they come. The scheduler gives the scan of a lost worker to another."""
-    from distributed import Client, as_completed
+    from distributed import Client, KilledWorker, as_completed
 
     with explained(f"cannot use the Dask scheduler {scheduler}", OSError, ValueError):
         client = Client(scheduler, timeout="20s", set_as_default=False)
@@ -143,13 +107,14 @@ def run_on_dask(jobs: Sequence[Job], scheduler: str) -> Iterator[Outcome]:
             name = str(futures[future].source)
             try:
                 yield replace(future.result(), scan=name)
-            except Exception as error:  # It killed every worker that took it, or the cluster is gone.
+            except KilledWorker:
+                reason = (
+                    "it killed every worker that took it, probably for want of memory; start workers with "
+                    "--memory-limit 0, as Dask otherwise gives each thread only one core's share"
+                )
+                yield Outcome(name, "failed", messages=[reason])
+            except Exception as error:  # The cluster is gone.
                 yield Outcome(name, "failed", messages=[f"on the cluster: {type(error).__name__}"])
-
-
-def as_spreadsheet_text(text: str) -> str:
-    """Quote text that starts like a formula, which a spreadsheet would run."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
 def write_summary(outcomes: Sequence[Outcome], output: Path) -> Path:
@@ -157,15 +122,14 @@ def write_summary(outcomes: Sequence[Outcome], output: Path) -> Path:
         text = "; ".join(value) if isinstance(value, list) else value
         return as_spreadsheet_text(text) if isinstance(text, str) else text
 
-    names = [entry.name for entry in fields(Outcome)]
     path = output / SUMMARY_NAME
     with atomic_path(path) as partial, partial.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
-        csv.writer(file).writerows([names, *([cell(getattr(each, name)) for name in names] for each in outcomes)])
+        csv.writer(file).writerows([COLUMNS, *([cell(getattr(each, name)) for name in COLUMNS] for each in outcomes)])
     return path
 
 
 def require_own_summary(output: Path) -> None:
     """Each run writes the table anew, but never over a file of the user's."""
-    path, header = output / SUMMARY_NAME, ",".join(entry.name for entry in fields(Outcome))
+    path, header = output / SUMMARY_NAME, ",".join(COLUMNS)
     if path.exists() and not path.read_text("utf-8-sig", errors="replace").startswith(header):
         raise FlowError(f"{path} exists and is not flowinfer's; choose another place, or add --overwrite")

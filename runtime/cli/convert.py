@@ -1,5 +1,6 @@
 """``flow-convert``."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 ARRAY_OPTIONS = ("axes", "voxel_mm", "frame_ms", "orientation", "variable", "venc", "directions")
 TWIX_OPTIONS = ("measurement", "keep_patient", "directions")
-RESULT_OPTIONS = ("format",)
+RESULT_OPTIONS = ("format", "patient_from", "measurement")
 RESULT_FORMATS = [name for name in FORMATS if name != "submission"]
 """A submission needs the challenge case, which a stored result does not hold."""
 
@@ -45,6 +46,7 @@ RESULT_FORMATS = [name for name in FORMATS if name != "submission"]
 @click.option("--measurement", metavar="N", type=click.IntRange(1), help="Of a twix file. Default: the flow scan.")
 @click.option("--keep-patient", is_flag=True, help="Keep a twix file's patient details and study date.")
 @click.option("--format", metavar="LIST", help=f"For a result: any of {','.join(RESULT_FORMATS)}.")
+@click.option("--patient-from", metavar="RAW", type=Path, help="For a result's DICOM: the raw file of its scan.")
 @click.option("--overwrite", is_flag=True, help="Replace existing files.")
 @click.version_option(package_name="flowinfer")
 def main(source: Path, output: Path, overwrite: bool, **options: Any) -> None:
@@ -55,7 +57,7 @@ def main(source: Path, output: Path, overwrite: bool, **options: Any) -> None:
     \b
       flow-convert k.cfl -o scan.h5 --axes X,Y,Z,C,T,V --voxel-mm 2.5,2.5,2.5 --frame-ms 40
       flow-convert meas.dat -o scan.h5
-      flow-convert flow.h5 -o DIR --format dicom
+      flow-convert flow.h5 -o DIR --format dicom --patient-from meas.dat
     """
     given = {name: value for name, value in options.items() if value is not None and value is not False}
     source = _input_file(source)
@@ -63,7 +65,7 @@ def main(source: Path, output: Path, overwrite: bool, **options: Any) -> None:
         kind = _kind(source)
         if kind is file_kinds.RESULT:
             _require_only(RESULT_OPTIONS, given, "a result")
-            _export_result(source, output, given.get("format"), overwrite)
+            _export_result(source, output, given, overwrite)
             return
         opened = _twix(source, given) if kind is file_kinds.TWIX else _array(source, kind, given)
         _write_scan(opened, source, output, overwrite)
@@ -101,14 +103,31 @@ def _require_only(allowed: tuple[str, ...], given: dict[str, Any], what: str) ->
         raise FlowError(f"{' and '.join(others)} cannot be used with {what}")
 
 
-def _export_result(source: Path, folder: Path, formats: str | None, overwrite: bool) -> None:
+def _export_result(source: Path, folder: Path, given: dict[str, Any], overwrite: bool) -> None:
     from flowinfer.runtime import read_result
+    from flowinfer.runtime.writers.patient import NO_PATIENT, UNCONFIRMED, with_patient
 
+    formats, raw = given.get("format"), given.get("patient_from")
     if formats is None or "submission" in (names := format_names(formats)):
         raise FlowError(f"a result needs --format with any of {','.join(RESULT_FORMATS)}")
     if "h5" in names and (folder / "flow.h5").resolve() == source.resolve():
         raise FlowError("--format h5 would replace the input itself; leave it out, or choose another folder")
-    paths = write_outputs(read_result(source), folder, names, overwrite=overwrite)
+    has_dicom = any(name.startswith("dicom") for name in names)
+    if raw is not None and not has_dicom:
+        raise FlowError("--patient-from is for --format dicom, as no other format holds patient details")
+    if raw is None and "measurement" in given:
+        raise FlowError("with a result, --measurement chooses among those in the file of --patient-from")
+    result = read_result(source)
+    if raw is not None:
+        with explained(f"--patient-from {click.format_filename(raw)}", FlowError):
+            result = with_patient(result, raw, given.get("measurement"))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", NO_PATIENT)
+        paths = write_outputs(result, folder, names, overwrite=overwrite)
+    if has_dicom and raw is None:
+        click.echo(f"Warning: {NO_PATIENT}; --patient-from RAW takes both from the scan's raw file", err=True)
+    if raw is not None and UNCONFIRMED in result.remarks.notes:
+        click.echo(f"Warning: {UNCONFIRMED}", err=True)
     click.echo(f"Wrote {', '.join(path.name for path in paths)} into {click.format_filename(folder)}")
 
 

@@ -2,6 +2,7 @@
 
 import sys
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,11 +12,11 @@ import click
 
 from flowinfer.runtime.cli.command_line import Command, one_line_errors, setting_options
 from flowinfer.runtime.cli.job import Job
-from flowinfer.runtime.errors import FlowError
+from flowinfer.runtime.errors import FlowError, first_line, unforeseen
 from flowinfer.runtime.readers.inputs import case_label, find_scans, skipped_files
 from flowinfer.runtime.settings import Settings
 from flowinfer.runtime.system.atomic import atomic_path, check_writable
-from flowinfer.runtime.writers.outputs import DEFAULT_FORMATS, FORMATS, format_names
+from flowinfer.runtime.writers.formats import DEFAULT_FORMATS, FORMATS, format_names
 
 STANDARD_INPUT = Path("-")
 PIXELS_PER_POINT = 6
@@ -28,12 +29,14 @@ PIXELS_PER_POINT = 6
 @click.option("--format", "formats", metavar="LIST", help=f"Any of {','.join(FORMATS)}. Default: {DEFAULT_FORMATS}.")
 @click.option("--inspect", is_flag=True, help="Only say what the scan holds and lacks; with -o, draw its sampling.")
 @click.option("--settings", "settings_file", metavar="FILE.toml", type=Path, help="Saved values of the options below.")
+@click.option("--chain", "chain_name", metavar="FILE.xml", help="A site's chain of gadgets, or a shipped one's name.")
 @setting_options()
 @click.option(
     "--measurement", metavar="N", type=click.IntRange(1), help="Of several in a file. Default: the flow scan."
 )
 @click.option("--scheduler", metavar="ADDRESS", help="Share the scans among the workers of a Dask cluster.")
-@click.option("--overwrite", is_flag=True, help="Replace existing results.")
+@click.option("--overwrite", is_flag=True, help="Replace the result that the folder holds, in all its formats.")
+@click.option("--verbose", is_flag=True, help="Show the traceback of an error, as for a site's own gadget.")
 @click.version_option(package_name="flowinfer")
 def main(
     inputs: tuple[Path, ...],
@@ -41,9 +44,11 @@ def main(
     formats: str | None,
     inspect: bool,
     settings_file: Path | None,
+    chain_name: str | None,
     measurement: int | None,
     scheduler: str | None,
     overwrite: bool,
+    verbose: bool,
     **options: Any,
 ) -> None:
     """Reconstruct velocity maps. An INPUT is an ISMRMRD file (HDF5 or stream), a Siemens twix file, - for standard
@@ -55,6 +60,12 @@ def main(
 
     saved, chosen = read_settings_file(settings_file), Settings().updated(options)
     names = format_names(formats if formats is not None else saved.formats or DEFAULT_FORMATS)
+    chain = None
+    if chain_name is not None:
+        from flowinfer.runtime.chain_file import named_chain
+
+        with _reporting(verbose):
+            chain = named_chain(chain_name)
     scans = list(dict.fromkeys(scan for path in inputs for scan in find_scans(path)))
     for name, reason in skipped_files(inputs, scans, output):
         click.echo(f"Skipped: {click.format_filename(name)}: {reason}", err=True)
@@ -68,9 +79,10 @@ def main(
         from flowinfer.runtime.cli.cohort import result_folders
 
         folders = result_folders(scans, folders[0], by_case=names == ["submission"])
+    sources = [None if scan == STANDARD_INPUT else scan for scan in scans]
     jobs = [
-        Job(None if scan == STANDARD_INPUT else scan, folder, names, saved.settings, chosen, measurement, overwrite)
-        for scan, folder in zip(scans, folders, strict=True)
+        Job(source, folder, names, saved.settings, chosen, measurement, overwrite, chain, verbose)
+        for source, folder in zip(sources, folders, strict=True)
     ]
     if inspect:
         were_sorted = [_inspect(job, draw=output is not None) for job in jobs]
@@ -82,9 +94,25 @@ def main(
 
 
 @contextmanager
-def _naming(job: Job) -> Iterator[None]:
+def _reporting(verbose: bool) -> Iterator[None]:
+    """End any error with one line, which with ``verbose`` follows its traceback."""
     try:
         with one_line_errors():
+            yield
+    except Exception as error:
+        is_foreseen = isinstance(error, click.ClickException)
+        if verbose:
+            click.echo("".join(traceback.format_exception(error.__cause__ if is_foreseen else error)), err=True)
+        if is_foreseen:
+            raise
+        advice = "" if verbose else "; --verbose shows where"
+        raise click.ClickException(f"{unforeseen(error)}: {first_line(error)}{advice}") from error
+
+
+@contextmanager
+def _naming(job: Job) -> Iterator[None]:
+    try:
+        with _reporting(job.is_verbose):
             yield
     except click.ClickException as error:
         raise click.ClickException(f"{click.format_filename(job.source or '-')}: {error.message}") from error
@@ -94,8 +122,9 @@ def _run_one(job: Job) -> None:
     started = time.perf_counter()
     job.check_free()
     with _progress_bar() as report:
-        solved: list[float] = []
-        results, paths = job.run(report, lambda: solved.append(time.perf_counter()))
+        results = job.solve(report)
+        solved = time.perf_counter()
+        paths = job.write(results)
     from flowinfer.runtime.data.result import remarks_on_scan
 
     remarks = remarks_on_scan(results)
@@ -112,7 +141,7 @@ def _run_one(job: Job) -> None:
     names = dict.fromkeys(path.name for path in paths)
     click.echo(f"Wrote {', '.join(names)} into {click.format_filename(job.folder)}")
     timings_s, now = results[0].timings_s, time.perf_counter()
-    timings_s = {"start": solved[0] - started - sum(timings_s.values())} | timings_s | {"write": now - solved[0]}
+    timings_s = {"start": solved - started - sum(timings_s.values())} | timings_s | {"write": now - solved}
     click.echo(
         f"Time: {now - started:.1f} s ({', '.join(f'{name} {seconds:.1f}' for name, seconds in timings_s.items())})"
     )
@@ -143,6 +172,7 @@ def _run_cohort(jobs: Sequence[Job], output: Path, scheduler: str | None) -> boo
         outcomes[outcome.scan] = outcome
         name = click.format_filename(outcome.scan)
         click.echo(f"[{len(outcomes)}/{len(jobs)}] {name}: {outcome.status}")
+        click.echo(outcome.traceback, err=True, nl=False)
         for line in outcome.messages:
             click.echo(f"{'Error' if outcome.status == 'failed' else 'Warning'}: {name}: {line}", err=True)
     ordered = [outcomes[str(job.source)] for job in jobs]

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flowinfer.runtime.settings import Settings
-from flowinfer.runtime.system.atomic import check_writable
-from flowinfer.runtime.writers.outputs import output_paths, write_outputs
+from flowinfer.runtime.readers.inputs import case_label
+from flowinfer.runtime.settings import Origin, Settings
+from flowinfer.runtime.writers.folder import require_room, result_files, tidy
+from flowinfer.runtime.writers.outputs import write_outputs
 
 if TYPE_CHECKING:
+    from flowinfer.runtime.chain import Chain
     from flowinfer.runtime.cli.scan_summary import Summary
     from flowinfer.runtime.data.result import Result
     from flowinfer.runtime.settings.merging import Choices
     from flowinfer.runtime.steps.base import Progress
-
-SERIES_FOLDERS = ("slice-*", "set-*", "contrast-*", "repetition-*")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,9 @@ class Job:
     options: Settings
     measurement: int | None = None
     overwrite: bool = False
+    chain: "Chain | None" = None
+    """None stands for the standard chain."""
+    is_verbose: bool = False
 
     @property
     def choices(self) -> "Choices":
@@ -42,32 +45,34 @@ class Job:
         source = self.source.absolute() if self.source else None
         return replace(self, source=source, folder=self.folder.absolute(), options=self.options.relative_to(Path.cwd()))
 
-    def check_free(self) -> None:
-        folders = [self.folder, *(folder for pattern in SERIES_FOLDERS for folder in self.folder.glob(pattern))]
-        check_writable(
-            [path for folder in folders for path in output_paths(folder, self.formats)], overwrite=self.overwrite
-        )
+    @property
+    def label(self) -> str:
+        """The sampling of a challenge case, which is empty for any other scan."""
+        return case_label(self.source) if self.source else ""
 
-    def run(
-        self,
-        progress: "Progress | None" = None,
-        before_writing: Callable[[], None] = lambda: None,
-        *,
-        replaces: bool = False,
-    ) -> tuple[list["Result"], list[Path]]:
-        if not replaces:
-            self.check_free()
-        from flowinfer.runtime.chain import Chain
+    def check_free(self) -> None:
+        """Refuse now what would be refused after the solve."""
+        tidy(self.folder)
+        require_room(self.folder, self.formats, result_files(self.folder, self.label), overwrite=self.overwrite)
+
+    def solve(self, progress: "Progress | None" = None) -> list["Result"]:
+        from flowinfer.runtime.chain import Chain, trace_of
         from flowinfer.runtime.readers.sources import open_scan
 
-        with open_scan(self.source or sys.stdin.buffer, self.measurement) as scan:
-            results = Chain().run(scan, self.choices, progress)
-        before_writing()
-        return results, write_outputs(results, self.folder, self.formats, overwrite=self.overwrite or replaces)
+        source = self.source or sys.stdin.buffer
+        with open_scan(source, self.measurement) as scan:
+            return (self.chain or Chain()).run(scan, self.choices, progress, trace_of(source))
+
+    def write(self, results: list["Result"], add_files: Callable[[Path], None] = lambda staged: None) -> list[Path]:
+        return write_outputs(
+            results, self.folder, self.formats, overwrite=self.overwrite, keep_other_formats=False, add_files=add_files
+        )
 
     def inspect(self) -> "Summary":
+        """Describe the scan as the standard gadgets read it, with the settings of the chain."""
         from flowinfer.runtime.cli.scan_summary import summarise
         from flowinfer.runtime.readers.sources import open_scan
 
+        saved = self.saved.with_parsed(self.chain.settings.stated(), Origin.CHAIN) if self.chain else self.saved
         with open_scan(self.source or sys.stdin.buffer, self.measurement) as scan:
-            return summarise(scan, self.choices)
+            return summarise(scan, replace(self.choices, settings_file=saved))

@@ -1,14 +1,16 @@
 """The step that lets a server keep files."""
 
-import secrets
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from flowinfer.runtime.data.provenance import new_scan_id
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.errors import explained
 from flowinfer.runtime.steps.base import Context, Step
-from flowinfer.runtime.writers.outputs import DEFAULT_FORMATS, format_names, write_outputs
+from flowinfer.runtime.system.atomic import PARTIAL
+from flowinfer.runtime.writers.folder import tidy
+from flowinfer.runtime.writers.formats import DEFAULT_FORMATS, format_names
+from flowinfer.runtime.writers.outputs import write_outputs
 
 
 class WriteFiles(Step):
@@ -19,11 +21,25 @@ class WriteFiles(Step):
 
     def __init__(self, context: Context, *, folder: Path, format: str = DEFAULT_FORMATS) -> None:
         super().__init__(context)
-        self._folder = folder.expanduser() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-        self._formats = format_names(format)
+        self._parent, self._formats = folder.expanduser(), format_names(format)
+        self._folder: Path | None = None
 
     def process(self, result: Result) -> Iterator[Result]:
-        with explained("cannot make a folder for the result's files", OSError):
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        if self._folder is None:
+            with explained("cannot make a folder for the result's files", OSError):
+                self._folder = self._new_folder(result.provenance.scan_id or new_scan_id())
+                # No run returns to the folder of a scan during which the server was killed.
+                for pattern in (f"*/{PARTIAL}*/", f"*/*-*/{PARTIAL}*/"):
+                    for leftover in list(self._parent.glob(pattern)):
+                        tidy(leftover.parent)
         write_outputs(result.remarked(self.context.remarks), self._folder / result.series_name, self._formats)
         yield result.noted(f"the files are in the folder {self._folder.name}")
+
+    def _new_folder(self, scan_id: str) -> Path:
+        """Name it by the scan's id, with a number if the scan has been written before."""
+        folder, number = self._parent / scan_id, 1
+        while folder.exists():
+            number += 1
+            folder = self._parent / f"{scan_id}-{number}"
+        folder.mkdir(0o700, parents=True)
+        return folder

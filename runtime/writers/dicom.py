@@ -1,63 +1,66 @@
 """DICOM: one MR image for each slice and frame of each series, with the header's patient and study."""
 
-import re
+import warnings
 from datetime import datetime
 from pathlib import Path
+from uuid import uuid4
 
 import numpy as np
 from pydicom.dataset import Dataset, FileMetaDataset
-from pydicom.uid import RE_VALID_UID, ExplicitVRLittleEndian, MRImageStorage, generate_uid
+from pydicom.uid import PYDICOM_IMPLEMENTATION_UID, ExplicitVRLittleEndian, MRImageStorage
 from pydicom.valuerep import format_number_as_ds
 
-from flowinfer.runtime.data.result import Result
+from flowinfer.runtime.data.result import ALONG_AXIS_COSINE, Result
+from flowinfer.runtime.writers.dicom_study import plain, study_dataset
+from flowinfer.runtime.writers.dicom_template import FileTemplate
+from flowinfer.runtime.writers.identity import id_of
+from flowinfer.runtime.writers.patient import NO_PATIENT
 from flowinfer.runtime.writers.series import LARGEST_PIXEL, ImageSeries, comments, stored_series
+from flowinfer.runtime.writers.slab_axes import along_slab_axes
 
-TEXTS = {
-    "PatientName": ("subjectInformation/patientName", 64),
-    "PatientID": ("subjectInformation/patientID", 64),
-    "StudyID": ("studyInformation/studyID", 16),
-    "AccessionNumber": ("studyInformation/accessionNumber", 16),
-    "ReferringPhysicianName": ("studyInformation/referringPhysicianName", 64),
-    "StudyDescription": ("studyInformation/studyDescription", 64),
-    "ProtocolName": ("measurementInformation/protocolName", 64),
-    "Manufacturer": ("acquisitionSystemInformation/systemVendor", 64),
-    "ManufacturerModelName": ("acquisitionSystemInformation/systemModel", 64),
-    "InstitutionName": ("acquisitionSystemInformation/institutionName", 64),
-}
-"""Each text has its place in the header, and the most bytes that DICOM allows it."""
-PATTERNS = {
-    "PatientBirthDate": ("subjectInformation/patientBirthdate", r"(\d{4})-?(\d\d)-?(\d\d)"),
-    "PatientSex": ("subjectInformation/patientGender", r"([MFO])"),
-    "StudyDate": ("studyInformation/studyDate", r"(\d{4})-?(\d\d)-?(\d\d)"),
-    "StudyTime": ("studyInformation/studyTime", r"(\d\d):?(\d\d):?(\d\d)"),
-    "PatientPosition": ("measurementInformation/patientPosition", r"([HF]F(?:S|P|DL|DR))"),
-    "RepetitionTime": ("sequenceParameters/TR", r"(\d{1,6}(?:\.\d{1,6})?)"),
-    "EchoTime": ("sequenceParameters/TE", r"(\d{1,6}(?:\.\d{1,6})?)"),
-    "MagneticFieldStrength": ("acquisitionSystemInformation/systemFieldStrength_T", r"(\d{1,2}(?:\.\d{1,6})?)"),
-}
-"""Values that do not match stay empty."""
 FIRST_SERIES_NUMBER = 901
 """This keeps clear of the scanner's own series in the same study."""
+SERIES_PER_RESULT = 10
 MAX_COMMENT_BYTES = 10240
-MAX_UID_LENGTH = 64
+MAX_DESCRIPTION_BYTES = 64
+OF_SLICE = ("ImagePositionPatient", "SliceLocation")
+OF_FRAME = ("TemporalPositionIdentifier", "TriggerTime", "ImageComments")
+OF_IMAGE = ("InstanceNumber", "SOPInstanceUID", "MediaStorageSOPInstanceUID")
 
 
 def write_dicom(result: Result, folder: Path) -> None:
-    shared = _shared(result)
-    frames, partitions = result.magnitude.shape[:2]
-    for number, series in enumerate(stored_series(result)):
-        image = _series_dataset(shared, series, FIRST_SERIES_NUMBER + number)
-        place = folder / "flow-dicom" / f"{number + 1}-{series.description.removeprefix('flow ').replace(' ', '-')}"
+    labels = [_direction_label(result, number) for number in range(len(result.velocity))]
+    _write(result, id_of(result), labels, folder / "flow-dicom")
+
+
+def write_slab_dicom(result: Result, folder: Path) -> None:
+    """Write for tools that take each component to run along an axis of upright images, as Siemens stores them."""
+    upright, labels = along_slab_axes(result)
+    _write(upright, id_of(result), labels, folder / "flow-dicom-slab")
+
+
+def _write(result: Result, result_id: str, labels: list[str], folder: Path) -> None:
+    """Write the series. ``labels`` name the direction of each velocity component, for its ``SequenceName``."""
+    if result.header is None:
+        warnings.warn(f"{NO_PATIENT}; with_patient takes both from the raw data", stacklevel=1)
+        result = result.warned(NO_PATIENT)
+    shared, (frames, partitions) = _shared(result, result_id), result.magnitude.shape[:2]
+    of_slices = [_slice_texts(result, partition) for partition in range(partitions)]
+    of_frames = [_frame_texts(result, frame) for frame in range(frames)]
+    for number, (series, label) in enumerate(zip(stored_series(result), ["", *labels], strict=True)):
+        template = FileTemplate(_series_dataset(shared, result, series, number, label), OF_SLICE + OF_FRAME + OF_IMAGE)
+        place = folder / f"{number + 1}-{series.description.removeprefix('flow ').replace(' ', '-')}"
         place.mkdir(parents=True)
-        for index, (partition, frame) in enumerate(np.ndindex(partitions, frames), 1):
-            corner_mm = (result.affine @ (0, 0, partition, 1))[:3]
-            image.SOPInstanceUID = image.file_meta.MediaStorageSOPInstanceUID = generate_uid(None)
-            image.InstanceNumber, image.TemporalPositionIdentifier = index, frame + 1
-            image.ImagePositionPatient = _decimals(*corner_mm)
-            image.SliceLocation = _decimals(corner_mm @ np.cross(*(result.affine[:3, :2] / result.voxel_mm[:2]).T))
-            image.TriggerTime = _decimals(round(result.times_ms[frame], 2))
-            image.PixelData = series.pixels(frame, partition).tobytes()
-            image.save_as(place / f"{index:05}.dcm", enforce_file_format=True)
+        for partition, of_slice in enumerate(of_slices):
+            for frame, pixels in enumerate(series.pixels(partition)):
+                index, uid = partition * frames + frame + 1, _new_uid()
+                texts = of_slice | of_frames[frame] | dict(zip(OF_IMAGE, (str(index), uid, uid), strict=True))
+                (place / f"{index:05}.dcm").write_bytes(template.filled(texts, pixels.tobytes()))
+
+
+def _new_uid() -> str:
+    """Return a UID that is made from a UUID (DICOM PS3.5, B.2)."""
+    return f"2.25.{uuid4().int}"
 
 
 def _decimals(*values: float) -> list[str]:
@@ -65,43 +68,56 @@ def _decimals(*values: float) -> list[str]:
     return [format_number_as_ds(round(float(value), 9) + 0.0) for value in values]
 
 
-def _plain(text: str, most_bytes: int) -> str:
-    """Return text that DICOM takes as one value: no control characters, and no backslash, which starts another."""
-    return re.sub(r"[\x00-\x1f\x7f]", " ", text).replace("\\", "/").encode()[:most_bytes].decode(errors="ignore")
+def _inwards(result: Result) -> np.ndarray:
+    """Return the unit vector that points into the screen."""
+    return np.cross(*(result.affine[:3, :2] / result.voxel_mm[:2]).T)
 
 
-def _shared(result: Result) -> Dataset:
-    def stated(path: str) -> str:
-        return result.header.text(path) if result.header else ""
+def _direction_label(result: Result, component: int) -> str:
+    """Name the direction of positive flow as Siemens does: ``fh``, ``ap`` and the like, or ``in`` and ``out``."""
+    name, through = result.component_names()[component], result.directions[component] @ _inwards(result)
+    if name.startswith("oblique") and abs(through) > ALONG_AXIS_COSINE:
+        return "in" if through > 0 else "out"
+    return name[-2:].lower()
 
-    def uid(path: str) -> str:
-        """Return the header's UID. A missing one is made from the measurement, to keep its results together."""
-        if len(text := stated(path)) <= MAX_UID_LENGTH and re.fullmatch(RE_VALID_UID, text):
-            return text
-        measurement = stated("measurementInformation/measurementID")
-        known = [path, measurement, *map(stated, ("subjectInformation/patientID", "studyInformation/studyDate"))]
-        return generate_uid(entropy_srcs=known) if all(known) else generate_uid(None)
 
-    image = Dataset()
+def _slice_texts(result: Result, partition: int) -> dict[str, str]:
+    corner_mm = (result.affine @ (0, 0, partition, 1))[:3]
+    texts = ("\\".join(_decimals(*corner_mm)), *_decimals(corner_mm @ _inwards(result)))
+    return dict(zip(OF_SLICE, texts, strict=True))
+
+
+def _frame_texts(result: Result, frame: int) -> dict[str, str]:
+    remarks = plain("; ".join(comments(result, frame)), MAX_COMMENT_BYTES)
+    texts = (str(frame + 1), *_decimals(round(result.times_ms[frame], 2)), remarks)
+    return dict(zip(OF_FRAME, texts, strict=True))
+
+
+def _acquisition_type(result: Result) -> str:
+    """Return ``2D`` or ``3D``. Release 0.1.0 did not record it, and for its magnitude images it may stay unknown."""
+    if result.provenance.acquisition_type:
+        return result.provenance.acquisition_type
+    has_gaps = not np.isclose(result.reading.slice_thickness_mm, result.voxel_mm[2], rtol=1e-3)
+    if result.magnitude.shape[1] == 1 or has_gaps or any(each.z is not None for each in result.corrections):
+        return "2D"
+    return "3D" if result.corrections else ""
+
+
+def _shared(result: Result, result_id: str) -> Dataset:
+    image = study_dataset(result, result_id)
     image.SpecificCharacterSet = "ISO_IR 192"  # UTF-8.
     image.SOPClassUID, image.Modality = MRImageStorage, "MR"
-    for keyword, (path, most_bytes) in TEXTS.items():
-        setattr(image, keyword, _plain(stated(path), most_bytes))
-    for keyword, (path, pattern) in PATTERNS.items():
-        found = re.match(pattern, stated(path))
-        setattr(image, keyword, "".join(found.groups()) if found else "")
-    image.StudyInstanceUID = uid("studyInformation/studyInstanceUID")
-    image.FrameOfReferenceUID = uid("measurementInformation/frameOfReferenceUID")
     image.ContentDate, image.ContentTime = datetime.now().strftime("%Y%m%d %H%M%S").split()
     image.SoftwareVersions = f"flowinfer {result.provenance.flowinfer_version}"
-    image.ImageComments = _plain("; ".join(comments(result)), MAX_COMMENT_BYTES)
+    scan_id = result.provenance.scan_id
+    image.DerivationDescription = f"flowinfer {result_id}" + (f" from the scan {scan_id}" if scan_id else "")
     image.AcquisitionNumber, image.PositionReferenceIndicator, image.Laterality = 1, "", ""
 
     frames, _, image.Rows, image.Columns = result.magnitude.shape
     image.ScanningSequence = "GR"  # Gradient echo.
     image.ScanOptions = "CG"  # Cardiac gating.
     image.SequenceVariant, image.EchoTrainLength = "NONE", ""
-    image.MRAcquisitionType = "2D" if result.acquired and result.acquired.sampling.shape[2] == 1 else "3D"
+    image.MRAcquisitionType = _acquisition_type(result)
     image.CardiacNumberOfImages = image.NumberOfTemporalPositions = frames
     beats = result.reading.heartbeats
     image.NominalInterval = round(beats.median_ms if beats else frames * result.frame_ms)
@@ -114,15 +130,21 @@ def _shared(result: Result) -> Dataset:
     return image
 
 
-def _series_dataset(shared: Dataset, series: ImageSeries, number: int) -> Dataset:
+def _series_dataset(shared: Dataset, result: Result, series: ImageSeries, number: int, label: str) -> Dataset:
     image = Dataset()
     image.update(shared)
-    image.file_meta = FileMetaDataset()
-    image.file_meta.MediaStorageSOPClassUID, image.file_meta.TransferSyntaxUID = MRImageStorage, ExplicitVRLittleEndian
-    image.SeriesInstanceUID = generate_uid(None)
-    image.SeriesNumber = number
-    image.SeriesDescription = series.description
-    image.ImageType = ["DERIVED", "PRIMARY", "OTHER" if series.direction is None else "VELOCITY MAP"]
+    image.file_meta = meta = FileMetaDataset()
+    meta.FileMetaInformationVersion, meta.ImplementationClassUID = b"\0\1", PYDICOM_IMPLEMENTATION_UID
+    meta.MediaStorageSOPClassUID, meta.TransferSyntaxUID = MRImageStorage, ExplicitVRLittleEndian
+    image.SeriesInstanceUID = _new_uid()
+    # The several results of one scan share a study, so their series need numbers and names of their own.
+    earlier_results = (result.provenance.series_number or 0) if result.series_name else 0
+    image.SeriesNumber = FIRST_SERIES_NUMBER + SERIES_PER_RESULT * earlier_results + number
+    image.SeriesDescription = plain(f"{series.description} {result.series_name}".strip(), MAX_DESCRIPTION_BYTES)
+    # Converters take the third value for M or P, and flow tools read the range and direction from the sequence's name.
+    image.ImageType = ["DERIVED", "PRIMARY", *(["M"] if series.direction is None else ["P", "VELOCITY"])]
+    sequence = "fl2d1" if shared.MRAcquisitionType == "2D" else "fl3d1"
+    image.SequenceName = sequence if series.direction is None else f"{sequence}_v{series.range_cm_s}{label}"
     image.WindowCenter, image.WindowWidth = series.window
     if series.direction is None:
         return image

@@ -49,6 +49,15 @@ def read_result(path: str | Path) -> Result:
         return Result(**arrays, **_records(attributes))
 
 
+def stored_series_name(path: Path) -> str | None:
+    """Return the ``series_name`` of a stored result without reading its arrays, or None if the file holds none."""
+    try:
+        with path.open("rb") as stream, h5py.File(stream, "r") as file:
+            return "_".join(f"{name}-{value}" for name, value in json.loads(file.attrs["series"]).items())
+    except (OSError, KeyError, ValueError):
+        return None
+
+
 def _plain(name: str, value: Any) -> Any:
     """Return an attribute as a Python value. Text is JSON, unless the attribute's field is text itself."""
     if not isinstance(value, str):

@@ -1,48 +1,28 @@
-"""Write results in the chosen formats. A writer is imported only when it is used."""
+"""Write results in the chosen formats, into a folder that holds one scan's result."""
 
-import shutil
-import tempfile
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
-from flowinfer.runtime.errors import explained, unknown_name
-from flowinfer.runtime.settings import split_list
+from flowinfer.runtime.errors import FlowError, explained
 from flowinfer.runtime.system.atomic import check_writable, flush
+from flowinfer.runtime.system.swap import locked, staging, swap
+from flowinfer.runtime.writers.folder import (
+    cohort_records,
+    holds_result,
+    require_replaceable,
+    require_room,
+    result_files,
+    settle_leftovers,
+)
+from flowinfer.runtime.writers.formats import DEFAULT_FORMATS, FORMATS, format_names, submission_names
 
 if TYPE_CHECKING:
     from flowinfer.runtime.data.result import Result
 
-FORMATS = {
-    "h5": ("writers.flow_h5:write_result", ("flow.h5",)),
-    "nifti": (
-        "writers.nifti:write_nifti",
-        ("magnitude.nii.gz", "mask.nii.gz", "velocity.nii.gz", "velocity.json", "pcmra.nii.gz"),
-    ),
-    "report": ("writers.report:write_report", ("report.html",)),
-    "png": ("writers.picture:write_picture", ("flow.png",)),
-    "mrd": ("writers.mrd:write_mrd_images", ("flow.mrd",)),
-    "dicom": ("writers.dicom:write_dicom", ("flow-dicom",)),
-    "vtk": ("writers.vtk:write_vtk", ("flow.pvd", "flow-vtk")),
-    "submission": ("writers.submission:write_submission", ()),
-}
-"""Each format has its writer, and the files and folders that it may make. A submission's are named by its case."""
-DEFAULT_FORMATS = "h5,nifti,report"
-
-
-def format_names(formats: str | Iterable[str]) -> list[str]:
-    names = list(dict.fromkeys(name.lower() for name in split_list(formats)))
-    if not names:
-        raise unknown_name("format", "", FORMATS)
-    for name in names:
-        if name not in FORMATS:
-            raise unknown_name("format", name, FORMATS)
-    return names
-
-
-def output_paths(folder: Path, formats: str | Iterable[str]) -> list[Path]:
-    return [folder / entry for name in format_names(formats) for entry in FORMATS[name][1]]
+__all__ = ["DEFAULT_FORMATS", "FORMATS", "format_names", "write_outputs"]
 
 
 def write_outputs(
@@ -51,39 +31,98 @@ def write_outputs(
     formats: str | Iterable[str] = DEFAULT_FORMATS,
     *,
     overwrite: bool = False,
+    keep_other_formats: bool = True,
+    add_files: Callable[[Path], None] = lambda staged: None,
 ) -> list[Path]:
-    """Write a result into ``folder``, or each of several into a folder there. All appear, or nothing does."""
-    from concurrent.futures import ThreadPoolExecutor
+    """Write a result into ``folder``, or each of a scan's several into a folder there. All appear, or nothing changes.
 
+    Parameters
+    ----------
+    overwrite
+        Replace the result that the folder holds, in all its formats. A file that is not ours is never replaced.
+    keep_other_formats
+        If the folder holds this very result, add to its files.
+    add_files
+        This is called with the hidden folder of the finished files, and may put in more that appear with them.
+    """
     folder, names = Path(folder), format_names(formats)
-    results = result if isinstance(result, Sequence) else [result]
-    places = [each.series_name if len(results) > 1 else "" for each in results]
-    replaced = [path for place in places for path in output_paths(folder / place, names)]
-    check_writable(replaced, overwrite=overwrite)
-    writers = [resolve_name(f"flowinfer.runtime.{FORMATS[name][0]}") for name in names]
+    places = _by_place(result if isinstance(result, Sequence) else [result])
+    check_writable([folder / "flow.h5"], overwrite=True)
     # HDF5 reports a full disk as RuntimeError when it closes a file.
     with explained(f"cannot write into {folder}", OSError, RuntimeError):
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name, ThreadPoolExecutor() as pool:
-            staged = Path(name)
-            for each, place in zip(results, places, strict=True):
-                (staged / place).mkdir(exist_ok=True)
-                for job in [pool.submit(writer, each, staged / place) for writer in writers]:
-                    job.result()
-            list(pool.map(flush, (path for path in staged.rglob("*") if path.is_file())))
-            made = {
-                folder / path.relative_to(staged): path
-                for place in places
-                for path in sorted((staged / place).iterdir())
-            }
-            check_writable(made, overwrite=overwrite)
-            # An earlier result's files must not stay beside this one's, even where this one has none of that name.
-            for path in replaced:
-                if path.is_dir() and not path.is_symlink():
-                    shutil.rmtree(path)
-                elif path not in made:
-                    path.unlink(missing_ok=True)
-            for path, source in made.items():
-                path.parent.mkdir(exist_ok=True)
-                source.replace(path)
-    return list(made)
+        with locked(folder):
+            settle_leftovers(folder)
+            outdated, records = _outdated(places, folder, names, keep_other_formats)
+            require_room(folder, names, outdated, overwrite=overwrite, places=places)
+            with staging(folder) as staged:
+                _write(places, staged, names)
+                made = [folder / place / path.name for place in places for path in sorted((staged / place).iterdir())]
+                add_files(staged)
+                require_replaceable(_collisions(staged, folder), {*outdated, *records})
+                swap(staged, [*records, *outdated])
+    return made
+
+
+def _by_place(results: Sequence["Result"]) -> dict[str, "Result"]:
+    """Return each result by the name of its subfolder, which is empty for a single one."""
+    if len(results) == 1:
+        return {"": results[0]}
+    places = {each.series_name: each for each in results}
+    if not results or "" in places or len(places) < len(results):
+        raise FlowError("a folder takes one result, or the series of one scan; give each scan a folder of its own")
+    return places
+
+
+def _outdated(
+    places: dict[str, "Result"], folder: Path, formats: list[str], keep_other_formats: bool
+) -> tuple[set[Path], list[Path]]:
+    """Return our files that must make way, and the cohort's records that go with them."""
+    first = next(iter(places.values()))
+    label = first.acquired.case.label if first.acquired and first.acquired.case else ""
+    own = result_files(folder, label)
+    if not (own and keep_other_formats and _holds_results(folder, own, places)):
+        return set(own), cohort_records(folder, label)
+    patterns = [pattern for name in formats for pattern in FORMATS[name].files]
+    patterns += submission_names(label) if "submission" in formats else ()
+    rewritten = {file for place in places for pattern in patterns for file in (folder / place).glob(pattern)}
+    return rewritten.intersection(own), []
+
+
+def _holds_results(folder: Path, own: list[Path], places: dict[str, "Result"]) -> bool:
+    """Return whether the folder's files show these very results, and would be replaced by the same."""
+    from flowinfer.runtime.writers.identity import id_of
+
+    def is_in(place: Path, result_id: str) -> bool:
+        # Folders of release 0.1.0 may mix results. There the stored result decides, as it is the one that matters.
+        files = [place / "flow.h5"] if place / "flow.h5" in own else own
+        return any(holds_result(file, result_id) for file in files if place in (file.parent, file.parent.parent.parent))
+
+    ids = {place: id_of(result) for place, result in places.items()}
+    if "" in places and places[""].series_name and is_in(folder / places[""].series_name, ids[""]):
+        raise FlowError(f"{folder} holds all series of this scan; write this one into its own folder there")
+    return all(is_in(folder / place, result_id) for place, result_id in ids.items())
+
+
+def _write(places: dict[str, "Result"], staged: Path, formats: list[str]) -> None:
+    from concurrent.futures import ThreadPoolExecutor
+
+    writers = [resolve_name(f"{__package__}.{FORMATS[name].writer}") for name in formats]
+    with ThreadPoolExecutor() as pool:
+        for place, result in places.items():
+            (staged / place).mkdir(exist_ok=True)
+            for job in [pool.submit(writer, result, staged / place) for writer in writers]:
+                job.result()
+        # Each thread takes many files, as handing out thousands one by one costs more than flushing them.
+        files, most_waiting = [Path(name, file) for name, _, files in os.walk(staged) for file in files], 4
+        list(pool.map(lambda start: list(map(flush, files[start::most_waiting])), range(most_waiting)))
+
+
+def _collisions(staged: Path, folder: Path) -> Iterable[Path]:
+    """Yield what lies in ``folder`` where a staged file or folder is to go. Two real folders can be joined."""
+    for path in staged.iterdir():
+        target = folder / path.name
+        if path.is_dir() and target.is_dir() and not target.is_symlink():
+            yield from _collisions(path, target)
+        elif os.path.lexists(target):
+            yield target

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from flowinfer.runtime.data.result import Result
+from flowinfer.runtime.errors import FlowError
 
 LARGEST_PIXEL = 4095
 ZERO_PIXEL = 2048
+INFERRED = "INFERRED FRAME: few or none of its lines were acquired"
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,16 @@ class ImageSeries:
     """The LPS unit vector of a velocity component."""
     axis_name: str = ""
 
-    def pixels(self, frame: int, partition: int) -> np.ndarray:
+    def pixels(self, partition: int) -> np.ndarray:
+        """Return the stored values ``(T, Y, X)`` of one slice."""
         zero = 0 if self.direction is None else ZERO_PIXEL
-        return np.rint(self.values[frame, partition].astype(np.float64) / self.slope + zero).astype("<u2")
+        return np.rint(self.values[:, partition] / np.float64(self.slope) + zero).astype("<u2", order="C")
 
 
 def stored_series(result: Result) -> Iterator[ImageSeries]:
     peak = float(result.magnitude.max()) or 1.0
+    if not math.isfinite(peak + result.velocity.max(initial=0) - result.velocity.min(initial=0)):
+        raise FlowError("the result holds NaN or infinity, which DICOM and MRD images cannot store; put 0 there")
     white = max(1, round(result.white_level() / peak * LARGEST_PIXEL))
     yield ImageSeries("flow magnitude", result.magnitude, peak / LARGEST_PIXEL, (white // 2, white))
     components = zip(
@@ -46,7 +51,8 @@ def stored_series(result: Result) -> Iterator[ImageSeries]:
         )
 
 
-def comments(result: Result) -> list[str]:
+def comments(result: Result, frame: int) -> list[str]:
+    inferred = [INFERRED] if frame in result.reading.inferred_frames else []
     applied = dict.fromkeys(correction.name for correction in result.corrections if correction.applied)
     corrected = [f"Corrections applied: {', '.join(applied)}"] if applied else []
-    return ["Research use only", *result.remarks.warnings, *corrected, *result.remarks.notes]
+    return ["Research use only", *inferred, *result.remarks.warnings, *corrected, *result.remarks.notes]

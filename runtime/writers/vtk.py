@@ -3,12 +3,13 @@
 import base64
 import struct
 from pathlib import Path
-from xml.etree.ElementTree import Element, ElementTree, SubElement
+from xml.etree.ElementTree import Comment, Element, ElementTree, SubElement
 
 import numpy as np
 
 from flowinfer.runtime.data.geometry import voxel_positions_mm
 from flowinfer.runtime.data.result import Result
+from flowinfer.runtime.writers.identity import signature
 
 MM_PER_CM = 10
 
@@ -22,10 +23,14 @@ def write_vtk(result: Result, folder: Path) -> None:
     points = voxel_positions_mm(result.affine, shape)
     extent = " ".join(f"0 {size - 1}" for size in shape[::-1])
     series = Element("VTKFile", type="Collection", version="1.0")
+    series.append(Comment(signature(result)))
     collection = SubElement(series, "Collection")
     for frame, time_ms in enumerate(result.times_ms):
         root = Element("VTKFile", type="StructuredGrid", version="1.0", byte_order="LittleEndian", header_type="UInt64")
-        piece = SubElement(SubElement(root, "StructuredGrid", WholeExtent=extent), "Piece", Extent=extent)
+        grid = SubElement(root, "StructuredGrid", WholeExtent=extent)
+        is_inferred = np.array([[frame in result.reading.inferred_frames]])
+        _add_array(SubElement(grid, "FieldData"), "inferred_frame", is_inferred).set("NumberOfTuples", "1")
+        piece = SubElement(grid, "Piece", Extent=extent)
         _add_array(SubElement(piece, "Points"), "points", points[..., x])
         data = SubElement(piece, "PointData", Scalars="magnitude")
         for name, values in _arrays(result, frame).items():
@@ -50,9 +55,10 @@ def _arrays(result: Result, frame: int) -> dict[str, np.ndarray]:
     return arrays | {"pcmra": result.pcmra[None]} if len(velocity) else arrays
 
 
-def _add_array(parent: Element, name: str, values: np.ndarray) -> None:
+def _add_array(parent: Element, name: str, values: np.ndarray) -> Element:
     data = np.moveaxis(values, 0, -1).astype("<f4").tobytes()
     array = SubElement(
         parent, "DataArray", type="Float32", Name=name, NumberOfComponents=str(len(values)), format="binary"
     )
     array.text = base64.b64encode(struct.pack("<Q", len(data)) + data).decode()
+    return array

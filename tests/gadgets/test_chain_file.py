@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+from serving import config, serve, wait_for
+from support import as_stream, assert_refused, decode, run
 
 from flowinfer.gadgets.chain_file import SHIPPED_CHAINS, installed_chains, load_chain
 from flowinfer.runtime import FlowError, read_result, reconstruct
 from flowinfer.runtime.chain import Chain
+from flowinfer.runtime.cli.infer import main
 
 MODEL = '<property name="model" value="default"/>'
 FLOW = (SHIPPED_CHAINS / "flow.xml").read_text().replace("Reconstruct</classname>", f"Reconstruct</classname>{MODEL}")
@@ -22,6 +25,8 @@ class Brighten(Step):
         self.factor = factor
 
     def process(self, result):
+        if self.factor < 0:
+            raise ValueError("a site's own fault")
         yield replace(result, magnitude=self.factor * result.magnitude)
 """
 
@@ -47,7 +52,8 @@ def test_a_sites_chain_becomes_the_default(changed):
     assert chains["flow"].settings.model == str(path.parent / "ours.onnx")
 
 
-def test_a_site_adds_a_gadget_through_an_entry_point(changed, scan, result, tmp_path, monkeypatch):
+@pytest.fixture
+def brightening(changed, tmp_path, monkeypatch):
     (tmp_path / "site_gadgets.py").write_text(SITE_GADGET)
     (tmp_path / "site_gadgets-1.dist-info").mkdir()
     (tmp_path / "site_gadgets-1.dist-info" / "METADATA").write_text("Name: site_gadgets\nVersion: 1\n")
@@ -55,9 +61,50 @@ def test_a_site_adds_a_gadget_through_an_entry_point(changed, scan, result, tmp_
         "[flowinfer.gadgets]\nBrighten = site_gadgets:Brighten\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    gadget = '<gadget><classname>Brighten</classname><property name="factor" value="2"/></gadget>'
-    chain = load_chain(changed("</stream>", gadget + "</stream>"))
-    np.testing.assert_array_equal(reconstruct(scan, chain=chain).magnitude, 2 * result.magnitude)
+    gadget = '<gadget><classname>Brighten</classname><property name="factor" value="{}"/></gadget></stream>'
+    return lambda factor: changed("</stream>", gadget.format(factor))
+
+
+def test_a_site_adds_a_gadget_through_an_entry_point(brightening, scan, result):
+    np.testing.assert_array_equal(reconstruct(scan, chain=load_chain(brightening(2))).magnitude, 2 * result.magnitude)
+
+
+def test_flow_infer_runs_a_chain_and_records_it(brightening, scan_file, result, tmp_path):
+    assert run(main, scan_file, "-o", tmp_path / "a", "--format", "h5", "--chain", brightening(2)).exit_code == 0
+    stored = read_result(tmp_path / "a" / "flow.h5")
+    np.testing.assert_array_equal(stored.magnitude, 2 * result.magnitude)
+    chain = stored.attributes["chain"]
+    assert (chain["name"], chain["gadgets"][0]) == ("site", {"name": "CollectNoise"})
+    assert chain["gadgets"][-1] == {"name": "Brighten", "package": "site_gadgets 1", "properties": {"factor": 2}}
+    run(main, scan_file, "-o", tmp_path / "b", "--format", "h5", "--chain", "magnitude")
+    assert not len(read_result(tmp_path / "b" / "flow.h5").velocity)
+    assert_refused(run(main, scan_file, "-o", tmp_path / "c", "--chain", "magnitdue"), "did you mean 'magnitude'")
+
+
+def test_a_gadgets_fault_gets_one_line_or_its_traceback(brightening, scan_file, tmp_path):
+    arguments = (scan_file, "-o", tmp_path / "out", "--chain", brightening(-1), "--model", "zero-filled")
+    assert_refused(run(main, *arguments), "ValueError in the gadget Brighten: a site's own fault; --verbose")
+    copy = tmp_path / "copy.h5"
+    copy.symlink_to(scan_file)
+    for others in ((), (copy,)):
+        verbose = run(main, *arguments, *others, "--verbose")
+        assert verbose.exit_code == 1
+        assert 'site_gadgets.py", line' in verbose.stderr
+
+
+def test_the_server_names_its_files_and_results_by_the_id_in_its_log(changed, scan, tmp_path):
+    properties = f'<property name="folder" value="{tmp_path}/out"/><property name="format" value="h5"/>'
+    chain = changed("</stream>", f"<gadget><name>WriteFiles</name>{properties}</gadget></stream>")
+    abandoned = tmp_path / "out" / "20270101-000000-abcdef" / ".partial-killed00" / "flow-dicom"
+    abandoned.mkdir(parents=True)
+    with serve(tmp_path, "--chain", chain) as server:
+        image = decode(server.exchange(config() + as_stream(scan)))[-1]
+        (path,) = tmp_path.glob("out/*/flow.h5")
+        wait_for(lambda: f"scan {path.parent.name}: " in server.log())
+    provenance = read_result(path).provenance
+    assert provenance.scan_id == image.meta["FlowinferScan"] == path.parent.name
+    assert (provenance.source.kind, provenance.chain.gadgets[-1].properties["folder"]) == ("server", "given")
+    assert not abandoned.parent.exists()
 
 
 def test_a_chain_can_write_files(changed, scan, result, tmp_path):

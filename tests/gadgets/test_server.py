@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from serving import END, config, read_to_end, serve, text, wait_for
+from serving import END, config, error_of, read_to_end, serve, text, wait_for
 from support import BIN, as_stream, assert_images_show, decode, edited, simulate, with_header
 
 from flowinfer.gadgets.server.memory_gate import MemoryGate
@@ -20,20 +20,6 @@ from flowinfer.train.simulation.protocol import Pattern
 @pytest.fixture
 def serves_correctly(scan, result):
     return lambda server: assert_images_show(decode(server.exchange(config() + as_stream(scan))), result)
-
-
-def error_of(reply):
-    (text,) = decode(reply)
-    assert text.startswith("ERROR ")
-    return text
-
-
-def with_measurement(scan, own, noise=None):
-    about = f"<measurementID>{own}</measurementID>"
-    if noise:
-        named = f"<dependencyType>Noise</dependencyType><measurementID>{noise}</measurementID>"
-        about += f"<measurementDependency>{named}</measurementDependency>"
-    return with_header(scan, "<encoding>", f"<measurementInformation>{about}</measurementInformation><encoding>")
 
 
 @pytest.mark.parametrize("name", ["flow", "flow.xml", "default.xml", "invertcontrast"])
@@ -119,18 +105,6 @@ def test_the_log_has_one_line_for_a_scan_and_no_patient_details(server, scan):
     wait_for(lambda: name in server.log())
     assert sum(name in line for line in server.log().splitlines()) == 1
     assert "secret" not in server.log().lower()
-
-
-def test_noise_from_its_own_connection_is_used_by_the_scan_that_names_it(server, scan, result):
-    noise, rest = replace(scan, blocks=scan.blocks[:1]), replace(scan, blocks=scan.blocks[1:])
-    assert server.exchange(config() + as_stream(with_measurement(noise, "../7_1"))) == END
-    for name in ("../7_1", "1"):
-        assert_images_show(
-            decode(server.exchange(config() + as_stream(with_measurement(rest, "../7_2", name)))), result
-        )
-    reply = decode(server.exchange(config() + as_stream(with_measurement(rest, "7_3", "7_9"))))
-    assert "noise measurement" in reply[0]
-    assert_images_show(reply, reconstruct(rest))
 
 
 def test_connections_without_data_get_a_bare_close(server):

@@ -1,4 +1,5 @@
 import csv
+import json
 import os
 import shutil
 import signal
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from distributed import LocalCluster
 from serving import wait_for
-from support import BIN, assert_refused, run
+from support import BIN, as_stream, assert_refused, edited, run
 
 from flowinfer.runtime import read_result
 from flowinfer.runtime.cli.infer import main
@@ -46,6 +47,33 @@ def test_a_cohort_passes_a_bad_scan_and_resumes(scans, scan_file, result, tmp_pa
     # Results of other settings are neither taken for done nor replaced.
     assert (run(main, *arguments, "--venc", 80).exit_code, statuses(out)) == (1, ["failed"] * 4)
     assert (run(main, *arguments).exit_code, statuses(out)) == (0, ["done before"] * 4)
+
+
+def test_a_folder_that_another_run_has_replaced_is_not_done_before(scans, tmp_path):
+    arguments = (scans / "b", "-o", out := tmp_path / "out", "--format", "h5")
+    run(main, *arguments)
+    run(main, scans / "b" / "scan.h5", "-o", out / "scan", "--format", "h5", "--venc", 80, "--overwrite")
+    assert (run(main, *arguments).exit_code, statuses(out)) == (1, ["done before"] * 2 + ["failed"])
+    assert read_result(out / "scan" / "flow.h5").provenance.settings["venc"] == [80] * 3
+
+    # Release 0.1.0 wrote records without "content", and its single runs left them in place.
+    for record in out.glob("*/.flowinfer.json"):
+        earlier = json.loads(record.read_text())
+        del earlier["content"]
+        record.write_text(json.dumps(earlier))
+    later_s = record.stat().st_mtime + 60
+    os.utime(record.with_name("flow.h5"), (later_s, later_s))
+    assert (run(main, *arguments).exit_code, statuses(out)) == (1, ["done before"] + ["failed"] * 2)
+
+
+def test_another_scan_of_the_same_size_and_time_is_not_done_before(scan, tmp_path):
+    for site, each in (("a", scan), ("b", edited(scan, lambda head, data: (head, data.conj())))):
+        (tmp_path / site).mkdir()
+        for name in ("1.mrd", "2.mrd"):
+            (tmp_path / site / name).write_bytes(as_stream(each))
+            os.utime(tmp_path / site / name, (0, 0))
+        run(main, tmp_path / site, "-o", tmp_path / "out", "--format", "h5", "--model", "zero-filled")
+    assert statuses(tmp_path / "out") == ["failed"] * 2
 
 
 def test_a_users_own_summary_is_not_replaced(scans, tmp_path):
