@@ -1,7 +1,7 @@
 """DICOM: one MR image for each slice and frame of each series, with the header's patient and study."""
 
 import warnings
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from uuid import uuid4
 
@@ -11,6 +11,7 @@ from pydicom.uid import PYDICOM_IMPLEMENTATION_UID, ExplicitVRLittleEndian, MRIm
 from pydicom.valuerep import format_number_as_ds
 
 from flowinfer.runtime.data.result import ALONG_AXIS_COSINE, Result
+from flowinfer.runtime.flow.timing import frame_durations_ms
 from flowinfer.runtime.writers.dicom_study import plain, study_dataset
 from flowinfer.runtime.writers.dicom_template import FileTemplate
 from flowinfer.runtime.writers.identity import id_of
@@ -29,8 +30,7 @@ OF_IMAGE = ("InstanceNumber", "SOPInstanceUID", "MediaStorageSOPInstanceUID")
 
 
 def write_dicom(result: Result, folder: Path) -> None:
-    labels = [_direction_label(result, number) for number in range(len(result.velocity))]
-    _write(result, id_of(result), labels, folder / "flow-dicom")
+    _write(result, id_of(result), [], folder / "flow-dicom")
 
 
 def write_slab_dicom(result: Result, folder: Path) -> None:
@@ -40,7 +40,8 @@ def write_slab_dicom(result: Result, folder: Path) -> None:
 
 
 def _write(result: Result, result_id: str, labels: list[str], folder: Path) -> None:
-    """Write the series. ``labels`` name the direction of each velocity component, for its ``SequenceName``."""
+    """Write the series. ``labels`` replace the usual names of the components' directions in ``SequenceName``."""
+    labels = labels or [_direction_label(result, number) for number in range(len(result.velocity))]
     if result.header is None:
         warnings.warn(f"{NO_PATIENT}; with_patient takes both from the raw data", stacklevel=1)
         result = result.warned(NO_PATIENT)
@@ -103,6 +104,15 @@ def _acquisition_type(result: Result) -> str:
     return "3D" if result.corrections else ""
 
 
+def _acquisition_time(result: Result) -> str:
+    """Return the time of day if it is known: only Siemens' stamps are sure to count from midnight."""
+    if not (result.acquired and result.header and result.header.is_siemens):
+        return ""
+    stamp = int(result.acquired.frame_heads["acquisition_time_stamp"].min())
+    moment = datetime.min + timedelta(milliseconds=stamp * result.reading.tick_ms)
+    return moment.strftime("%H%M%S.%f") if stamp else ""
+
+
 def _shared(result: Result, result_id: str) -> Dataset:
     image = study_dataset(result, result_id)
     image.SpecificCharacterSet = "ISO_IR 192"  # UTF-8.
@@ -111,6 +121,7 @@ def _shared(result: Result, result_id: str) -> Dataset:
     image.SoftwareVersions = f"flowinfer {result.provenance.flowinfer_version}"
     scan_id = result.provenance.scan_id
     image.DerivationDescription = f"flowinfer {result_id}" + (f" from the scan {scan_id}" if scan_id else "")
+    image.AcquisitionTime = _acquisition_time(result)
     image.AcquisitionNumber, image.PositionReferenceIndicator, image.Laterality = 1, "", ""
 
     frames, _, image.Rows, image.Columns = result.magnitude.shape
@@ -120,7 +131,9 @@ def _shared(result: Result, result_id: str) -> Dataset:
     image.MRAcquisitionType = _acquisition_type(result)
     image.CardiacNumberOfImages = image.NumberOfTemporalPositions = frames
     beats = result.reading.heartbeats
-    image.NominalInterval = round(beats.median_ms if beats else frames * result.frame_ms)
+    cycle_ms = beats.median_ms if beats else frame_durations_ms(result.times_ms).sum()
+    if np.isfinite(cycle_ms):  # Flow tools take volumes from this, so it must be a heartbeat's.
+        image.NominalInterval = round(cycle_ms)
     image.ImageOrientationPatient = _decimals(*(result.affine[:3, :2] / result.voxel_mm[:2]).T.ravel())
     image.PixelSpacing = _decimals(*result.voxel_mm[1::-1])
     image.SliceThickness = _decimals(result.reading.slice_thickness_mm)

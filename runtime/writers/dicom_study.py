@@ -31,6 +31,7 @@ PATTERNS = {
     "PatientPosition": ("measurementInformation/patientPosition", r"([HF]F(?:S|P|DL|DR))"),
     "RepetitionTime": ("sequenceParameters/TR", r"(\d{1,6}(?:\.\d{1,6})?)"),
     "EchoTime": ("sequenceParameters/TE", r"(\d{1,6}(?:\.\d{1,6})?)"),
+    "FlipAngle": ("sequenceParameters/flipAngle_deg", r"(\d{1,3}(?:\.\d{1,6})?)"),
     "MagneticFieldStrength": ("acquisitionSystemInformation/systemFieldStrength_T", r"(\d{1,2}(?:\.\d{1,6})?)"),
 }
 """Values that do not match stay empty."""

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from flowinfer.runtime.data.result import Result
-from flowinfer.runtime.errors import FlowError
 
 LEFT, POSTERIOR, HEAD = np.eye(3)
 UPRIGHT = ((POSTERIOR, -HEAD, "in ap fh"), (LEFT, -HEAD, "in rl fh"), (LEFT, POSTERIOR, "in rl ap"))
@@ -17,9 +16,8 @@ def along_slab_axes(result: Result) -> tuple[Result, list[str]]:
 
     Slices follow one another into the screen. The components run that way, to the right, and along the vertical axis:
     to the head, or in a transverse slab to the back. Their labels, which are returned too, hold for oblique slabs.
+    Fewer than three components cannot be turned, so they keep their directions and get no labels.
     """
-    if len(result.velocity) != 3:
-        raise FlowError("--format dicom-slab needs three velocity directions; use --format dicom")
     axes = (result.affine[:3, :3] / result.voxel_mm).T
     right, down, labels = UPRIGHT[np.abs(axes[2]).argmax()]
     is_transposed = abs(axes[1] @ right) + abs(axes[0] @ down) > abs(axes[0] @ right) + abs(axes[1] @ down)
@@ -38,14 +36,10 @@ def along_slab_axes(result: Result) -> tuple[Result, list[str]]:
     last_index = np.array(upright(result.mask).shape[::-1]) - 1
     affine[:, 3] = affine @ (*np.where(signs < 0, last_index, 0), 1)
     affine[:, :3] *= signs
+    result = replace(result, magnitude=upright(result.magnitude), velocity=upright(result.velocity), affine=affine)
+    if len(result.velocity) < 3:
+        return result, []
     directions = np.array([inwards, x_axis, y_axis if down is POSTERIOR else -y_axis])
-    mixing = directions @ np.linalg.inv(result.directions)
-    turned = replace(
-        result,
-        magnitude=upright(result.magnitude),
-        velocity=np.tensordot(mixing.astype(np.float32), upright(result.velocity), 1),
-        directions=directions,
-        velocity_range_cm_s=np.full(3, result.velocity_range_cm_s.max()),
-        affine=affine,
-    )
-    return turned, labels.split()
+    mixing = (directions @ np.linalg.inv(result.directions)).astype(np.float32)
+    velocity, range_cm_s = np.tensordot(mixing, result.velocity, 1), np.full(3, result.velocity_range_cm_s.max())
+    return replace(result, velocity=velocity, directions=directions, velocity_range_cm_s=range_cm_s), labels.split()

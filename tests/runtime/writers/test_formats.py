@@ -165,7 +165,9 @@ def test_one_direction_gives_no_other_components(result, tmp_path):
     one = replace(
         result, **{name: getattr(result, name)[2:] for name in ("velocity", "directions", "velocity_range_cm_s")}
     )
-    write_outputs(one, tmp_path, "nifti,vtk,dicom,report,nrrd")
+    write_outputs(one, tmp_path, "nifti,vtk,dicom,dicom-slab,report,nrrd")
+    names = {pydicom.dcmread(path).SequenceName[-2:] for path in tmp_path.glob("flow-dicom*/*velocity*/00001.dcm")}
+    assert names == {"fh"}
     assert nrrd.read_header(str(tmp_path / "velocity.seq.nrrd"))["VelocityDirectionLPS"] == "0 0 1"
     assert nibabel.load(tmp_path / "velocity.nii.gz").shape[4] == 1
     assert json.loads((tmp_path / "velocity.json").read_text())["ComponentDirectionsRAS"] == [[0, 0, 1]]

@@ -112,3 +112,18 @@ def test_two_scans_share_a_study_only_within_a_session(sections, studies, tmp_pa
     for seed, section in enumerate(sections):
         write_outputs(reconstruct(with_section(slice_scan(seed), section)), tmp_path / str(seed), "dicom")
     assert len(stated(tmp_path, "StudyInstanceUID")) == studies
+
+
+def test_dicom_states_the_time_of_a_siemens_scan(tmp_path):
+    def at_half_past_two(head, _):
+        head["acquisition_time_stamp"] += 14 * 1_440_000 + 720_000  # An hour has 1,440,000 ticks of 2.5 ms.
+
+    scan = with_section(edited(slice_scan(), at_half_past_two), SIEMENS.format(3, 4))
+    write_outputs(reconstruct(scan), tmp_path, "dicom")
+    assert {time[:4] for (time,) in stated(tmp_path, "AcquisitionTime")} == {"1430"}
+
+
+@pytest.mark.parametrize(("times_ms", "cycle_ms"), [((100, 500), 800), ((0, 0), None), ((0, 9000), None)])
+def test_dicom_states_only_a_cycle_that_a_heart_can_have(times_ms, cycle_ms, tmp_path):
+    write_outputs(replace(reconstruct(slice_scan()), times_ms=np.array(times_ms, float)), tmp_path, "dicom")
+    assert {pydicom.dcmread(path).get("NominalInterval") for path in tmp_path.rglob("*.dcm")} == {cycle_ms}
