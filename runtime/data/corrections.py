@@ -6,6 +6,9 @@ from pydantic import Field, SerializeAsAny
 
 from flowinfer.runtime.data.records import Record
 
+STILL_ALIASED = "may still be aliased, so flow through them may be wrong in size and direction; scan with a higher VENC"
+"""This follows a number of voxels in a warning."""
+
 
 class Correction(Record):
     """A correction of the phase. Subclasses add the figures of one that was applied."""
@@ -36,6 +39,8 @@ class Unwrapping(Correction):
     name: Literal["unwrap"] = "unwrap"
     share: float
     """This share of the voxels with signal, over all frames, was unwrapped."""
+    unresolved_voxels: int | None = None
+    """This many voxels may still be aliased."""
 
 
 StoredCorrection = Annotated[

@@ -72,6 +72,8 @@ class Result(Remarkable):
     """float32 ``(Z, Y, X)``, the angiogram."""
     wraps: np.ndarray | None = _stored(along_z, default=None)
     """int8 ``(V - 1, T, Z, Y, X)``: how many times unwrapping added 2 pi to each phase difference, if it ever did."""
+    unresolved_wraps: np.ndarray | None = _stored(along_z, default=None)
+    """Boolean ``(Z, Y, X)``, true where the velocity may still be aliased in some frame, if there is such a voxel."""
 
     provenance: Provenance
     reading: Reading

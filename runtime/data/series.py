@@ -97,6 +97,8 @@ class Phases(Remarkable):
     corrections: tuple[Correction, ...] = ()
     wraps: np.ndarray | None = None
     """int8, shaped like ``values_rad``: how many times 2 pi was added to each."""
+    unresolved_wraps: np.ndarray | None = None
+    """Boolean ``(Z, Y, X)``, true where the phase may still be aliased."""
 
     @property
     def acquired(self) -> Acquired:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flowinfer.runtime.data.corrections import STILL_ALIASED
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.flow.regions import BEYOND_THE_IMAGES, Region
 from flowinfer.runtime.flow.timing import timing_problem
@@ -79,8 +80,14 @@ def _unwrapping(result: Result, region: Region) -> Iterator[Caution]:
         yield Caution(f"the velocity passed the VENC in {count} of the lumen's voxels, and was unwrapped", VELOCITIES)
 
 
+def _aliasing(result: Result, region: Region) -> Iterator[Caution]:
+    if result.unresolved_wraps is not None and (count := count_in_lumen(result.unresolved_wraps, region)):
+        yield Caution(f"{count} of the lumen's voxels {STILL_ALIASED}", VELOCITIES)
+
+
 def _reconstruction(result: Result, region: Region) -> Iterator[Caution]:
-    yield from map(Caution, result.remarks.warnings)
+    # Aliasing touches only the vessels that hold it.
+    yield from (Caution(line) for line in result.remarks.warnings if STILL_ALIASED not in line)
 
 
-CHECKS = (_timing, _inferred_frames, _lumen, _signal, _unwrapping, _reconstruction)
+CHECKS = (_timing, _inferred_frames, _lumen, _signal, _unwrapping, _aliasing, _reconstruction)

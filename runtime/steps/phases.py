@@ -1,20 +1,26 @@
 """Steps from images to corrected phase differences. Each correction records what it did, or why it did nothing."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from flowinfer.runtime.data.corrections import BackgroundCorrection, MaxwellCorrection, Unwrapping
+from flowinfer.runtime.data.corrections import STILL_ALIASED, BackgroundCorrection, MaxwellCorrection, Unwrapping
 from flowinfer.runtime.data.encoding import flow_products
 from flowinfer.runtime.data.geometry import voxel_positions_mm
 from flowinfer.runtime.data.ownership import owned
 from flowinfer.runtime.data.series import Images, Phases
-from flowinfer.runtime.flow.corrections.background import MIN_FRAMES, fit_background, static_tissue
+from flowinfer.runtime.flow.corrections.background import fit_background
+from flowinfer.runtime.flow.corrections.jets import fast_voxels, turns_of_jets
 from flowinfer.runtime.flow.corrections.maxwell import MAGNET_AXES, TERMS, maxwell_correction_rad, stated_coefficients
+from flowinfer.runtime.flow.corrections.rings import turns_within_rings
+from flowinfer.runtime.flow.corrections.stillness import Stillness
 from flowinfer.runtime.flow.corrections.unwrapping import TURN, turns_by_continuity, turns_from_spare_equation, wrapped
 from flowinfer.runtime.steps.base import Step
 
 BRIGHT_PERCENTILE = 99
+TOP_PERCENTILE, SMALL_OBJECT_CONTRAST = 99.9, 4
+"""If this percentile is so many times the other, the other is noise."""
 SIGNAL_SHARE = 0.12
 """A voxel has no signal below this share of the magnitude of bright tissue."""
 CERTAIN_SIGNAL_SHARE = 3 * SIGNAL_SHARE
@@ -47,13 +53,19 @@ class SubtractPhases(Step):
             product_sum += products
             power_sum += power
         mean = magnitude.mean(0)
-        bright = np.percentile(mean, BRIGHT_PERCENTILE)
+        bright = _bright_level(mean)
         signal = mean > SIGNAL_SHARE * bright
         if count:  # Noise is as bright as this in a poor scan, but its phase differences cancel over the frames.
             is_coherent = np.abs(product_sum).max(0) > MIN_COHERENCE * power_sum
             signal &= is_coherent | (mean > CERTAIN_SIGNAL_SHARE * bright)
         magnitude *= peak
         yield Phases(images, magnitude, signal, phases_rad)
+
+
+def _bright_level(magnitude: np.ndarray) -> float:
+    """Return the magnitude of bright tissue. A thin tube in air fills too little of the image to set a percentile."""
+    usual, top = np.percentile(magnitude, (BRIGHT_PERCENTILE, TOP_PERCENTILE))
+    return top if top > SMALL_OBJECT_CONTRAST * usual else usual
 
 
 class CorrectionStep(Step):
@@ -113,35 +125,27 @@ class CorrectBackground(CorrectionStep):
         order = self.context.settings.background
         if order == "off":
             return phases.uncorrected("background", SWITCHED_OFF)
-        static = static_tissue(phases.values_rad, phases.signal)
-        if phases.values_rad.shape[1] < MIN_FRAMES:
-            return self._unfitted(
-                phases, static, f"static tissue cannot be told from flow in under {MIN_FRAMES} frames"
-            )
-        mean_rad = phases.values_rad.mean(1)
-        fit = fit_background(mean_rad, static, phases.signal, order)
+        stillness = Stillness.of(phases.values_rad, phases.magnitude.mean(0), phases.signal)
+        fit = fit_background(stillness, phases.signal, len(phases.magnitude), order)
         if isinstance(fit, str):
-            return self._unfitted(phases, static, fit)
+            phases = phases.uncorrected("background", fit, static_voxels=int(stillness.is_still.sum()))
+            return phases.warned(f"the background phase was not corrected: {fit}")
 
-        def static_velocity_cm_s(values_rad: np.ndarray) -> list[float]:
-            return np.median(phases.acquired.encoding.cm_s_per_rad @ values_rad[:, static], 1).tolist()
+        def median_cm_s(values_rad: np.ndarray) -> list[float]:
+            return np.median(phases.acquired.encoding.cm_s_per_rad @ values_rad, 1).tolist()
 
+        before_rad = stillness.mean_rad[:, fit.static]
         record = BackgroundCorrection(
             order=fit.order,
-            static_voxels=int(static.sum()),
-            before_cm_s=static_velocity_cm_s(mean_rad),
-            after_cm_s=static_velocity_cm_s(mean_rad - fit.offset_rad),
+            static_voxels=int(fit.static.sum()),
+            before_cm_s=median_cm_s(before_rad),
+            after_cm_s=median_cm_s(wrapped(before_rad - fit.offset_rad[:, fit.static])),
         )
         return phases.corrected(record, values_rad=_with_offset(phases.values_rad, -fit.offset_rad))
 
-    @staticmethod
-    def _unfitted(phases: Phases, static: np.ndarray, reason: str) -> Phases:
-        phases = phases.uncorrected("background", reason, static_voxels=int(static.sum()))
-        return phases.warned(f"the background phase was not corrected: {reason}")
-
 
 class UnwrapPhase(CorrectionStep):
-    """Undo phase wraps by continuity, and by the redundant encodings of five-point and dual-VENC scans."""
+    """Undo phase wraps by continuity and by redundant encodings, and mark the voxels that may still be aliased."""
 
     settings = ("unwrap",)
 
@@ -151,18 +155,32 @@ class UnwrapPhase(CorrectionStep):
         values, signal = owned(phases.values_rad), phases.signal
         coarser = phases.acquired.encoding.coarser_rows()
         wraps = np.zeros(values.shape, np.int8)
+        unresolved = np.zeros(signal.shape, bool)
 
-        def add(row: int, turns: np.ndarray) -> None:
-            wraps[row] += turns
-            values[row] += TURN * turns
+        def add(row: int, turns: np.ndarray, part: tuple[Any, ...] = ()) -> None:
+            wraps[row][part] += turns
+            values[row][part] += TURN * turns
 
-        for row in range(len(values)):
-            if row not in coarser:
-                add(row, turns_by_continuity(values[row], signal))
+        for row in (row for row in range(len(values)) if row not in coarser):
+            add(row, turns_by_continuity(values[row], signal))
+            is_fast = fast_voxels(values[row], signal)
+            for frame, phase in enumerate(values[row]):
+                if (turns := turns_within_rings(phase, signal, is_fast)) is not None:
+                    add(row, turns, (frame,))
+            points, turns, is_doubtful = turns_of_jets(values[row], signal)
+            add(row, turns, (slice(None), *points))
+            unresolved[*points] |= is_doubtful
         for row, (other, ratio) in coarser.items():
             add(row, (np.rint((ratio * values[other] - values[row]) / TURN) * signal).astype(np.int8))
         if self.context.settings.scheme == "five-point":
             for row, turns in enumerate(turns_from_spare_equation(values) * signal):
                 add(row, turns)
         share = int(np.count_nonzero(wraps.any(0))) / max(1, len(phases.magnitude) * int(signal.sum()))
-        return phases.corrected(Unwrapping(share=share), values_rad=values, wraps=wraps if share else None)
+        doubtful = int(unresolved.sum())
+        phases = phases.corrected(
+            Unwrapping(share=share, unresolved_voxels=doubtful),
+            values_rad=values,
+            wraps=wraps if share else None,
+            unresolved_wraps=unresolved if doubtful else None,
+        )
+        return phases.warned(f"{doubtful} voxels {STILL_ALIASED}") if doubtful else phases

@@ -51,6 +51,7 @@ class DecodeVelocity(Step):
             velocity_error_cm_s=error_cm_s,
             pcmra=pcmra,
             wraps=phases.wraps,
+            unresolved_wraps=phases.unresolved_wraps,
             provenance=self._provenance(encoding),
             reading=acquired.reading,
             solution=phases.images.solution,

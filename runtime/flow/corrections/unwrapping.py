@@ -2,8 +2,8 @@
 
 The turns minimise the squared phase differences between neighbours in space and time, by graph cuts (Bioucas-Dias and
 Valadao, IEEE TIP 2007). If no two neighbours differ by more than pi, adding nothing is the exact minimum, so unaliased
-data is left alone. A jet that aliases all cycle long is found from its surroundings, and a blunt one from its other
-frames.
+data is left alone. A jet that aliases all cycle long is found from its surroundings, and most blunt ones from their
+other frames.
 """
 
 import numpy as np
@@ -41,11 +41,11 @@ def turns_by_continuity(phase_rad: np.ndarray, signal: np.ndarray) -> np.ndarray
         part = (slice(None), *box)
         phase, valid = phase_rad[part] * signal[box], np.broadcast_to(signal[box], turns[part].shape)
         for _ in range(ROUNDS):
-            jumps, moved = _jumps(phase, valid), False
+            jumps, moved = find_jumps(phase, valid), False
             if not jumps.any():
                 break
             for sign in (1, -1):
-                raised = _best_move(sign * phase, valid, jumps)
+                raised = best_move(sign * phase, valid, _candidates(sign * phase, valid, jumps), TURN_COST)
                 turns[part].flat[raised] += sign
                 phase.flat[raised] += sign * TURN
                 moved |= bool(len(raised))
@@ -60,7 +60,7 @@ def _lone_outliers(phase: np.ndarray, turns: np.ndarray) -> np.ndarray:
     if not turns.any():
         return np.zeros(turns.shape, bool)
     around, neighbours = np.zeros((2, *phase.shape), np.float32)
-    for first, second in map(_pairs, range(phase.ndim)):
+    for first, second in map(neighbour_pairs, range(phase.ndim)):
         for here, there in ((first, second), (second, first)):
             around[here] += phase[there] * (turns[there] == 0)
             neighbours[here] += turns[there] == 0
@@ -71,35 +71,39 @@ def _lone_outliers(phase: np.ndarray, turns: np.ndarray) -> np.ndarray:
     return ((np.bincount(members) <= LONE_VOXELS) & (total < LONE_RAD * count))[groups]
 
 
-def _pairs(axis: int) -> tuple[tuple[slice, ...], ...]:
+def neighbour_pairs(axis: int) -> tuple[tuple[slice, ...], ...]:
     """Return the indices of the first and of the second voxel of all neighbouring pairs along ``axis``."""
     return tuple((*[slice(None)] * axis, part) for part in (slice(None, -1), slice(1, None)))
 
 
-def _jumps(phase: np.ndarray, valid: np.ndarray) -> np.ndarray:
+def find_jumps(phase: np.ndarray, valid: np.ndarray) -> np.ndarray:
     jumps = np.zeros(phase.shape, bool)
-    for first, second in map(_pairs, range(phase.ndim)):
+    for first, second in map(neighbour_pairs, range(phase.ndim)):
         found = (np.abs(phase[first] - phase[second]) > np.pi) & valid[first] & valid[second]
         jumps[first] |= found
         jumps[second] |= found
     return jumps
 
 
-def _best_move(phase: np.ndarray, valid: np.ndarray, jumps: np.ndarray) -> np.ndarray:
-    """Return the flat indices of the voxels that lower the cost most by going up one turn together."""
+def _candidates(phase: np.ndarray, valid: np.ndarray, jumps: np.ndarray) -> np.ndarray:
     is_low = valid & (phase < -CANDIDATE_RAD)
     labels, count = scipy.ndimage.label(is_low)
     is_reached = np.zeros(count + 1, bool)
     is_reached[labels[jumps & is_low]] = True
-    nodes = np.flatnonzero(is_reached[labels] | (jumps & (phase < np.pi / 2)))
+    return is_reached[labels] | (jumps & (phase < np.pi / 2))
+
+
+def best_move(phase: np.ndarray, valid: np.ndarray, candidates: np.ndarray, turn_cost: float) -> np.ndarray:
+    """Return the flat indices of the ``candidates`` that lower the cost most by going up one turn together."""
+    nodes = np.flatnonzero(candidates)
     number = np.full(phase.size, -1, np.int32)
     number[nodes] = np.arange(len(nodes))
     flat, position = phase.ravel(), np.unravel_index(nodes, phase.shape)
 
     # What a voxel's rise costs if no other rises, and what is paid where only one of two candidates rises.
-    own = np.where(flat[nodes] < -np.pi, -TURN_COST, TURN_COST)
+    own = np.where(flat[nodes] < -np.pi, -turn_cost, turn_cost)
     tails, heads, capacities = [], [], []
-    for axis, stride in enumerate(np.array(phase.strides) // phase.itemsize):
+    for axis, stride in enumerate(np.array(number.reshape(phase.shape).strides) // number.itemsize):
         for step in (1, -1):
             here = np.flatnonzero((position[axis] + step >= 0) & (position[axis] + step < phase.shape[axis]))
             there = nodes[here] + step * stride

@@ -152,6 +152,7 @@ def test_unaliased_flow_gets_no_wraps(flow):
 def test_unwrapping_never_makes_the_phase_rougher(seed):
     phase = wrapped(np.random.default_rng(seed).normal(0, 2, (4, 3, 5, 6))).astype(np.float32)
     unwrapped = phase + 2 * np.pi * turns_by_continuity(phase, np.ones(phase.shape[1:], bool))
+    phase = phase.astype(float)  # Both sums must round alike where nothing is added.
     before, after = (sum(np.square(np.diff(each, axis=axis)).sum() for axis in range(4)) for each in (phase, unwrapped))
     assert after <= before
 
@@ -168,6 +169,7 @@ def test_aliasing_and_offset_through_the_default_model():
     result = reconstruct(scan)
     aliased = truth.roi & (np.abs(np.tensordot(result.acquired.geometry.axes, truth.velocity, 1)) > 150).any(0)
     assert aliased.sum() > 100
+    assert result.unresolved_wraps is None
     assert (np.linalg.norm(result.velocity - truth.velocity, axis=0)[aliased] < 50).mean() > 0.9
     static = (truth.magnitude[0] > 0.3) & ~truth.velocity.any((0, 1))
     for half in (slice(28), slice(28, None)):
