@@ -7,7 +7,7 @@ from reference_cases import aorta_masks, in_vivo_images, in_vivo_scan
 
 from flowinfer.runtime import FlowError
 from flowinfer.runtime.settings import installed_models
-from flowinfer.train.evaluation.cases import Case
+from flowinfer.train.evaluation.cases import ScoredCase
 from flowinfer.train.evaluation.report import Row, markdown_table
 from flowinfer.train.simulation.aorta_scan import simulate_scan, standard_geometry
 from flowinfer.train.simulation.protocol import Pattern, Protocol
@@ -17,7 +17,7 @@ IN_VIVO_COLUMNS = slice(72, 136)
 """The readout positions round both aortas."""
 
 
-def compare(case: Case, rates: list[float], pattern: Pattern, models: list[str]) -> None:
+def compare(case: ScoredCase, rates: list[float], pattern: Pattern, models: list[str]) -> None:
     rows = []
     for rate, scan in case.undersampled(rates, pattern, seed=0):
         for model in models:
@@ -31,8 +31,8 @@ def compare(case: Case, rates: list[float], pattern: Pattern, models: list[str])
 if __name__ == "__main__":
     chosen = sys.argv[2:] or installed_models()
     raw, truth = simulate_scan(SLAB, standard_geometry(SLAB.matrix, thin=True))
-    compare(Case.of("phantom", raw, truth.maps, truth.images, truth.roi), [10, 30], Pattern.KT_GAUSSIAN, chosen)
+    compare(ScoredCase.of("phantom", raw, truth.maps, truth.images, truth.roi), [10, 30], Pattern.KT_GAUSSIAN, chosen)
     whole = in_vivo_images(Path(sys.argv[1]))
     roi = sum(aorta_masks(whole.shape).values())[..., IN_VIVO_COLUMNS] > 0
     kspace, maps = in_vivo_scan(images := whole[..., IN_VIVO_COLUMNS], Pattern.FULL, 1, seed=0)
-    compare(Case.of("in vivo", kspace, maps, images, roi), [8], Pattern.INTERLEAVED, chosen)
+    compare(ScoredCase.of("in vivo", kspace, maps, images, roi), [8], Pattern.INTERLEAVED, chosen)

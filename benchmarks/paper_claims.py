@@ -12,7 +12,7 @@ import numpy as np
 from flowinfer.runtime.data.readouts import RawScan
 from flowinfer.runtime.readers.mrd_hdf5 import write_hdf5
 from flowinfer.train.checkpoints.torch_engine import TorchModel
-from flowinfer.train.evaluation.cases import Case
+from flowinfer.train.evaluation.cases import ScoredCase
 from flowinfer.train.fitting.loop import train
 from flowinfer.train.recipe import Recipe, load_recipe
 from flowinfer.train.simulation.aorta_scan import Truth, simulate_scan, standard_geometry
@@ -34,7 +34,7 @@ def simulate(protocol: Protocol, seed: int) -> tuple[RawScan, Truth]:
 
 def compare(folder: Path, twins: dict[str, Recipe], protocol: Protocol, rates: list[float], pattern: Pattern) -> None:
     simulated = [simulate(protocol, seed) for seed in (0, 1)]
-    cases = [Case.of("phantom", scan, truth.maps, truth.images, truth.roi) for scan, truth in simulated]
+    cases = [ScoredCase.of("phantom", scan, truth.maps, truth.images, truth.roi) for scan, truth in simulated]
     for name, recipe in twins.items():
         train(recipe.model_copy(update={"validation_examples": 0}), folder / f"{name}.pt", lambda line: None)
         model = TorchModel(folder / f"{name}.pt")

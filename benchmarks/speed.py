@@ -23,8 +23,8 @@ from flowinfer.runtime.chain import read_scans
 from flowinfer.runtime.readers.mrd_hdf5 import write_hdf5
 from flowinfer.runtime.readers.sources import open_scan
 from flowinfer.runtime.settings import installed_models
-from flowinfer.runtime.solve.coil_maps import estimate_maps
-from flowinfer.runtime.solve.preparation import prepare, static_images
+from flowinfer.runtime.solve.coil_maps import maps_of
+from flowinfer.runtime.solve.learned import Learned
 from flowinfer.runtime.writers.outputs import DEFAULT_FORMATS, FORMATS
 from flowinfer.train.simulation.aorta_scan import simulate_scan
 from flowinfer.train.simulation.protocol import Pattern, Protocol
@@ -73,25 +73,24 @@ def through_interfaces(path: Path, model: str, interfaces: tuple[str, ...], fold
 
 
 def steps(path: Path, result: Result, folder: Path) -> str:
-    """Calibration and the model's arithmetic are measured on the central plane, and multiplied up."""
+    """Time the calibration and the writers, and count the model's arithmetic on one tile and multiply it up."""
     from torch.utils.flop_counter import FlopCounterMode
 
     from flowinfer.train.checkpoints.torch_engine import TorchModel
 
     (scan,) = read_scans(path)
-    planes = 1 if scan.sampling.shape[2] == 1 else len(scan.samples)
-    samples = (scan.samples if planes == 1 else scan.samples[planes // 2, None]).swapaxes(1, 2).copy()
+    solver = Learned(scan.sampling, scan.samples.shape[2], scan.samples.shape[1], TorchModel("default"))
     with threadpool_limits(1):
-        maps, calibration_s = timed(lambda: estimate_maps(samples, scan.sampling))
-    prepared = prepare(samples, maps, scan.sampling, static_images(samples, maps, scan.sampling), "static-image")
+        maps, calibration_s = timed(lambda: maps_of(scan, solver.constants))
     with FlopCounterMode(display=False) as counter:
-        TorchModel("default").engine("cpu").run(prepared.inputs(samples, scan.sampling))
+        solver.solve([(scan.samples[..., solver.tiles[0].read], maps(solver.tiles[0].read))])
     writers = []
     for name in (DEFAULT_FORMATS, *(name for name in FORMATS if name != "submission")):
         writers.append(f"{name} {timed(lambda name=name: write_outputs(result, folder / 'files', name))[1]:.2f}")
         shutil.rmtree(folder / "files")
     return (
-        f"calibration {planes * calibration_s:.1f} core-s; model {planes * counter.get_total_flops() / 1e9:.0f} GFLOP; "
+        f"calibration {calibration_s:.1f} core-s; "
+        f"model {len(solver.tiles) * counter.get_total_flops() / 1e9:.0f} GFLOP; "
         f"writers (s): {'; '.join(writers)}"
     )
 

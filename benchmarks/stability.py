@@ -8,18 +8,21 @@ from threadpoolctl import threadpool_limits
 
 from flowinfer.runtime.data.fourier import TINY
 from flowinfer.runtime.engines.model import load_model
-from flowinfer.runtime.solve.solvers import Learned
+from flowinfer.runtime.solve.coil_maps import estimate_maps
+from flowinfer.runtime.solve.learned import Learned
 from flowinfer.runtime.system.machine import core_count
-from flowinfer.train.simulation.random_scan import extreme_slab
+from flowinfer.train.simulation.random_scan import extreme_tile
 
 
 def trial(seed: int) -> tuple[bool, bool, float, float]:
     """Whether the images are finite and pass the check, their residual, and their peak over the largest sample."""
     with threadpool_limits(1):
-        slab = extreme_slab(np.random.default_rng([2, seed]))
-        solver = Learned(slab.sampling, *slab.samples.shape[:2], load_model("default"))
-        ((images, fit),) = solver.solve([(slab.samples, None)])
-    peak = float(np.abs(images).max()) / max(float(np.abs(slab.samples).max()), TINY)
+        tile = extreme_tile(np.random.default_rng([2, seed]))
+        solver = Learned(tile.sampling, tile.samples.shape[2], tile.samples.shape[1], load_model("default"))
+        maps = estimate_maps(tile.samples, tile.sampling, solver.constants)(slice(None))
+        ((estimate, fit),) = solver.solve([(tile.samples, maps)])
+    images = estimate.images
+    peak = float(np.abs(images).max()) / max(float(np.abs(tile.samples).max()), TINY)
     return bool(np.isfinite(images).all()), fit.is_sound, (fit.residual / (fit.data or 1)) ** 0.5, peak
 
 

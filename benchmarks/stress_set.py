@@ -38,7 +38,7 @@ def stress_scan(name: str, rate: float, seed: int = 0) -> tuple[KSpace, np.ndarr
         means = values.reshape(*values.shape[:-2], SHAPE[0], FINE, SHAPE[1], FINE).mean((-3, -1))
         return np.repeat(means[..., None], SHAPE[2], -1)
 
-    images, maps = coarse(fine), np.moveaxis(surface_coils(10, (SHAPE[2], *SHAPE[:2]), rng), 0, -1)
+    images, maps = coarse(fine), surface_coils(10, SHAPE, rng)
     kspace = to_kspace(images[:, :, None] * maps, (3, 4, 5))
     mask = sampling_mask(Pattern.KT_GAUSSIAN, (4, FRAMES, *SHAPE[:2]), rate, rng)
     return KSpace(kspace + complex_noise(kspace.shape, rng) / SNR, mask), images, coarse(relative < 1) > 0.7

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure, SubFigure
 from scipy.stats import linregress
 
 from flowinfer.runtime import reconstruct
+from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.engines.contract import Scaling
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.system.atomic import atomic_path
@@ -20,19 +21,19 @@ from flowinfer.train.models import clear
 from flowinfer.train.simulation.aorta_scan import simulate_scan, standard_geometry
 from flowinfer.train.simulation.patterns import sampling_mask
 from flowinfer.train.simulation.protocol import Pattern, Protocol
-from flowinfer.train.simulation.random_scan import simulate_slab
+from flowinfer.train.simulation.random_scan import simulate_tile
 from flowinfer.train.unrolling.operators import Problem
 
 RATES = (10, 30, 50)
 LARGEST_RESPONSE = 0.4
 """The potentials are drawn up to this modulus of a filter's response."""
 MATRIX, FRAMES, COILS, SNR = (3, 48, 16), 12, 10, 20
-"""The simulated slabs are this small, so that the picture takes seconds."""
+"""The simulated tiles are this small, so that the picture takes seconds."""
 
 
 @torch.no_grad()
 def write_clear_plot(checkpoint: str, path: Path) -> None:
-    """Draw each branch's filters and potentials and, below them, the speeds and the convergence on simulated slabs."""
+    """Draw each branch's filters and potentials and, below them, the speeds and the convergence on simulated tiles."""
     loaded = load_checkpoint(checkpoint)
     if not isinstance(loaded.model, clear.Model):
         raise FlowError(f"--plot draws CLEAR's regulariser, and this checkpoint is {loaded.recipe.method}")
@@ -94,7 +95,9 @@ def _draw_convergence(panel: Axes, model: clear.Model, scaling: Scaling, rate: f
     rng = np.random.default_rng(0)
     readout, lines, partitions = MATRIX
     mask = sampling_mask(Pattern.KT_GAUSSIAN, (1, FRAMES, partitions, lines), rate, rng)
-    problem = Problem(**make_example(simulate_slab(mask, readout, COILS, SNR, rng), scaling, [0]).inputs)
+    problem = Problem(
+        **make_example(simulate_tile(Sampling.from_mask(mask), readout, COILS, SNR, rng), scaling, [0]).inputs
+    )
     objective = clear.Objective(model, problem)
     by_nmapg: list[float] = []
     model.solve_by_nmapg(problem, by_nmapg.append)

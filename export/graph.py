@@ -10,13 +10,13 @@ import torch
 from onnx_ir.passes import common as passes
 
 from flowinfer.export.loops import roll_up_loops
-from flowinfer.runtime.engines.contract import INPUT_AXES, OUTPUT_AXES, OUTPUT_NAME
+from flowinfer.runtime.engines.contract import OUTPUT_AXES, OUTPUT_NAME, Axes, Scaling, input_axes
 from flowinfer.runtime.errors import FlowError
 from flowinfer.train.unrolling.method import Method
 
 OPSET = 20
 TRACE_SIZES = {"B": 2, "V": 3, "T": 7, "Z": 11, "M": 5, "X": 9, "C": 6, "Y": 13}
-"""All different and above 1, so that tracing takes no axis for another, or for a constant."""
+"""These are all different and above 1, so that tracing takes no axis for another, or for a constant."""
 GPU_OPERATORS = frozenset(
     [
         "Abs",
@@ -30,6 +30,7 @@ GPU_OPERATORS = frozenset(
         "ConstantOfShape",
         "Conv",
         "Cos",
+        "DepthToSpace",
         "Div",
         "Equal",
         "Exp",
@@ -75,12 +76,14 @@ GPU_OPERATORS = frozenset(
         "Where",
     ]
 )
-"""What both TensorRT and ONNX Runtime's CUDA provider run on the GPU at this opset. Pad, ConvTranspose and DFT are
-absent, as releases of the provider lack them."""
+"""This is what both TensorRT and ONNX Runtime's CUDA provider run on the GPU at this opset. Pad, ConvTranspose and
+DFT are absent, as releases of the provider lack them."""
 
 
-def export_graph(model: Method) -> onnx.ModelProto:
-    graph = onnx_ir.from_proto(_trace(model))
+def export_graph(model: Method, scaling: Scaling) -> onnx.ModelProto:
+    """Trace ``model`` with the inputs of ``scaling``, and simplify the graph."""
+    inputs = input_axes(scaling)
+    graph = onnx_ir.from_proto(_trace(model, inputs))
     # Folding only: the full optimiser drops the small constants that guard divisions.
     onnxscript.optimizer.fold_constants(
         graph, input_size_limit=2**24, output_size_limit=2**24, should_fold=lambda node: True
@@ -93,20 +96,20 @@ def export_graph(model: Method) -> onnx.ModelProto:
     ):
         simplify(graph)
     proto = onnx_ir.to_proto(graph)
-    _strip(proto)
+    _strip(proto, inputs, 3 if model.states_error else 2)
     roll_up_loops(proto.graph)
     if foreign := operators_of(proto.graph) - GPU_OPERATORS:
         raise FlowError(f"the model needs {', '.join(sorted(foreign))}, which not every GPU engine runs")
     return proto
 
 
-def _trace(model: Method) -> onnx.ModelProto:
-    """With the TorchScript exporter, which takes seconds; ``torch.export`` needs minutes for the symbolic sizes."""
+def _trace(model: Method, inputs: dict[str, Axes]) -> onnx.ModelProto:
+    """Use the TorchScript exporter, which takes seconds; ``torch.export`` needs minutes for the symbolic sizes."""
     example = tuple(
         torch.ones(
             [TRACE_SIZES.get(str(axis)) or int(axis) for axis in axes], dtype=torch.int64 if name == "ky" else None
         )
-        for name, axes in INPUT_AXES.items()
+        for name, axes in inputs.items()
     )
     file = io.BytesIO()
     # It warns of every size that becomes a constant, as a kernel's do. The parity check finds any that should not.
@@ -115,11 +118,11 @@ def _trace(model: Method) -> onnx.ModelProto:
             model.cpu().eval(),
             example,
             file,  # type: ignore[arg-type]
-            input_names=list(INPUT_AXES),
+            input_names=list(inputs),
             output_names=[OUTPUT_NAME],
             dynamic_axes={
                 name: {place: axis for place, axis in enumerate(axes) if isinstance(axis, str)}
-                for name, axes in INPUT_AXES.items()
+                for name, axes in inputs.items()
             },
             opset_version=OPSET,
             dynamo=False,
@@ -127,10 +130,10 @@ def _trace(model: Method) -> onnx.ModelProto:
     return onnx.load_from_string(file.getvalue())
 
 
-def _strip(proto: onnx.ModelProto) -> None:
+def _strip(proto: onnx.ModelProto, inputs: dict[str, Axes], output_parts: int) -> None:
     """Keep only what computes, under short names: the exporter's hold module paths. Declare the whole contract."""
     graph = proto.graph
-    names = {name: name for name in ("", *INPUT_AXES, OUTPUT_NAME)}
+    names = {name: name for name in ("", *inputs, OUTPUT_NAME)}
 
     def short(name: str) -> str:
         return names.setdefault(name, f"v{len(names)}")
@@ -144,7 +147,7 @@ def _strip(proto: onnx.ModelProto) -> None:
         del node.metadata_props[:]
     del graph.value_info[:], graph.input[:], graph.output[:], proto.opset_import[:]
     proto.opset_import.add(version=OPSET)
-    for name, axes in (INPUT_AXES | {OUTPUT_NAME: OUTPUT_AXES}).items():
+    for name, axes in (inputs | {OUTPUT_NAME: (*OUTPUT_AXES, output_parts)}).items():
         kind = onnx.TensorProto.INT64 if name == "ky" else onnx.TensorProto.FLOAT
         (graph.output if name == OUTPUT_NAME else graph.input).append(
             onnx.helper.make_tensor_value_info(name, kind, axes)
@@ -152,7 +155,7 @@ def _strip(proto: onnx.ModelProto) -> None:
 
 
 def subgraphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
-    """``graph`` and the bodies of its loops."""
+    """Return ``graph`` and the bodies of its loops."""
     bodies = [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
     return [graph, *(inner for body in bodies for inner in subgraphs(body))]
 

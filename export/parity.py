@@ -5,14 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flowinfer.runtime.data.encoding import flow_phase
+from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.engines.base import Engine
-from flowinfer.runtime.engines.contract import ModelInfo
-from flowinfer.runtime.solve.preparation import Inputs, as_batch, prepare, select_encodings, static_images
+from flowinfer.runtime.engines.contract import Inputs, ModelInfo, images_in
+from flowinfer.runtime.solve.preparation import as_batch, prepare, select_encodings
+from flowinfer.runtime.solve.static import TileData, tile_data
 from flowinfer.train.simulation.patterns import sampling_mask
 from flowinfer.train.simulation.protocol import Pattern
-from flowinfer.train.simulation.random_scan import simulate_slab
+from flowinfer.train.simulation.random_scan import simulate_tile
 
 VENC_CM_S = 150.0
+SNR = 20
 TOLERANCE = 1e-4
 VELOCITY_TOLERANCE_CM_S = 0.005 * VENC_CM_S
 CASES = {
@@ -23,32 +27,38 @@ CASES = {
     "2D": ((2, 10, 14, 1, 33), 6, 4),
     "one frame, encoding and coil": ((1, 1, 1, 8, 9), 1, 2),
 }
-"""(V, T, X, Z, Y), coils and R."""
+"""Each case states (V, T, X, Z, Y), the coils and R."""
 SELF_CHECK_CASE = ((2, 4, 2, 6, 9), 3, 3)
 
 
 @dataclass(frozen=True)
 class Difference:
     relative: float
-    """Of the images, in the l2 norm."""
+    """That of the whole output, in the l2 norm."""
     velocity_cm_s: float
     """The largest in any voxel with signal, at a VENC of ``VENC_CM_S``."""
 
     def is_accepted(self, is_half: bool) -> bool:
-        """False for NaN."""
+        """This is False for NaN."""
         return self.velocity_cm_s < VELOCITY_TOLERANCE_CM_S and self.relative <= (1e-2 if is_half else TOLERANCE)
 
     def __str__(self) -> str:
         return f"{self.relative:.1e} relative, {self.velocity_cm_s:.1e} cm/s"
 
 
-def case_inputs(case: tuple[tuple[int, ...], int, int], info: ModelInfo) -> Inputs:
+def case_tile(case: tuple[tuple[int, ...], int, int], info: ModelInfo) -> TileData:
+    """Simulate a tile of the sizes, coils and R of ``case``."""
     (encodings, frames, readout, partitions, lines), coils, rate = case
     rng = np.random.default_rng(0)
-    mask = sampling_mask(Pattern.KT_GAUSSIAN_PER_ENCODING, (encodings, frames, partitions, lines), rate, rng)
-    slab = simulate_slab(mask, readout if info.readout_halo or partitions == 1 else 1, coils, 20, rng)
-    static = static_images(slab.samples, slab.maps, slab.sampling)
-    return prepare(slab.samples, slab.maps, slab.sampling, static, info.scaling).inputs(slab.samples, slab.sampling)
+    shape = (encodings, frames, partitions, lines)
+    sampling = Sampling.from_mask(sampling_mask(Pattern.KT_GAUSSIAN_PER_ENCODING, shape, rate, rng))
+    tile = simulate_tile(sampling, readout if info.readout_halo or partitions == 1 else 1, coils, SNR, rng)
+    return tile_data(tile.samples, tile.maps, sampling, info.preparation)
+
+
+def case_inputs(case: tuple[tuple[int, ...], int, int], info: ModelInfo) -> Inputs:
+    tile = case_tile(case, info)
+    return prepare(tile, info.scaling, info.preparation).inputs(tile.samples, tile.sampling)
 
 
 def parity_inputs(info: ModelInfo) -> Iterator[tuple[str, Inputs]]:
@@ -67,15 +77,18 @@ def differences(exported: Engine, original: Engine, info: ModelInfo) -> dict[str
     return {name: _difference(exported.run(inputs), original.run(inputs)) for name, inputs in parity_inputs(info)}
 
 
-def _difference(images: np.ndarray, expected: np.ndarray) -> Difference:
-    """Both are ``(B, V, T, X, Z, Y)``."""
-    if images.shape != expected.shape:
+def _difference(output: np.ndarray, expected_output: np.ndarray) -> Difference:
+    """Compare two outputs of the model contract."""
+    if output.shape != expected_output.shape:
         return Difference(np.inf, np.inf)
+    images, expected = images_in(output), images_in(expected_output)
     # Inputs have a scale of about 1, so an output far below that is empty, and its rounding does not count.
-    relative = float(np.linalg.norm(images - expected) / max(np.linalg.norm(expected), 0.05 * expected.size**0.5))
+    relative = float(
+        np.linalg.norm(output - expected_output) / max(np.linalg.norm(expected_output), 0.05 * expected.size**0.5)
+    )
     magnitude = np.abs(expected).min(1)
     with np.errstate(all="ignore"):
         turn = images.astype(np.complex128) * expected.conj()
-        turned_rad = np.abs(np.angle(turn[:, 1:] * turn[:, :1].conj())).max(1, initial=0)
+        turned_rad = np.abs(flow_phase(turn.swapaxes(0, 1))).max(0, initial=0)
     has_signal = magnitude > max(0.25 * np.percentile(magnitude, 95), 1e-3)
     return Difference(relative, float(turned_rad[has_signal].max(initial=0)) * VENC_CM_S / np.pi)

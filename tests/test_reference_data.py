@@ -7,7 +7,7 @@ from itertools import product
 import h5py
 import numpy as np
 import pytest
-from reference_cases import IN_VIVO_VENC_CM_S, aorta_masks, in_vivo_images, in_vivo_scan, peak_flow_errors, score_thorax
+from reference_cases import IN_VIVO_VENC_CM_S, aorta_masks, flow_errors, in_vivo_images, in_vivo_scan, score_thorax
 from support import run
 
 from flowinfer.export.cli import main as export_main
@@ -45,8 +45,8 @@ def test_thorax_with_estimated_maps(test_data):
 )
 def test_in_vivo_peak_flow(pattern, seed, test_data):
     images = in_vivo_images(test_data)
-    errors = peak_flow_errors(reconstruct(in_vivo_scan(images, pattern, 8, seed)[0], directions="none"), images)
-    assert errors == pytest.approx({"ascending": 0, "descending": 0}, abs=0.05)
+    errors = flow_errors(reconstruct(in_vivo_scan(images, pattern, 8, seed)[0], directions="none"), images)
+    assert [peak for peak, _ in errors.values()] == pytest.approx([0, 0], abs=0.05)
 
 
 @pytest.mark.parametrize("rate", [1, 8])

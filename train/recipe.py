@@ -21,7 +21,7 @@ from pydantic import (
     field_validator,
 )
 
-from flowinfer.runtime.engines.contract import Scaling
+from flowinfer.runtime.engines.contract import CONSTANTS, PreparationConstants, Scaling
 from flowinfer.runtime.errors import FlowError, explained, unknown_name
 from flowinfer.runtime.settings import FILE_SETTINGS
 from flowinfer.train.simulation.variety import Variety
@@ -38,9 +38,9 @@ class Phase(Variety):
 
     steps: PositiveInt
     voxel_frames: int = Field(default=64000, gt=0, le=10_000_000)
-    """The size of each simulated slab, and of the strip that is cut from a recorded 2D scan: voxels times frames."""
+    """The size of each simulated tile, and of the strip that is cut from a recorded 2D scan: voxels times frames."""
     crop: tuple[PositiveInt, PositiveInt] | None = None
-    """The most partitions and lines of a fully sampled recorded slab."""
+    """The most partitions and lines of a fully sampled recorded tile."""
     one_encoding: bool = False
     share_estimated_maps: float = Field(default=0.6, ge=0, le=1)
     batch: int = Field(default=1, ge=1, le=64)
@@ -87,6 +87,7 @@ class Recipe(BaseModel):
     method: str = ""
     architecture: dict[str, Any] = {}
     scaling: Scaling = "static-image"
+    preparation: PreparationConstants = CONSTANTS
     start_from: str | None = None
     """A checkpoint to fine-tune. Where the recipe has no ``method``, the keys above and ``loss`` come from it."""
     seed: NonNegativeInt = 0
@@ -123,6 +124,12 @@ class Recipe(BaseModel):
     """If given, the checkpoint's weights are an exponential moving average over about this many steps."""
     validate_every: PositiveInt = 500
     validation_examples: NonNegativeInt = 8
+
+    @field_validator("method")
+    @classmethod
+    def _renamed(cls, method: str) -> str:
+        """Recipes and checkpoints of version 1 call the plane-by-plane model ``default``."""
+        return "planewise" if method == "default" else method
 
     @property
     def steps(self) -> int:

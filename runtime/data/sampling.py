@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import scipy.sparse
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,17 +78,16 @@ class Sampling:
         return packed
 
     @cached_property
-    def _time_sum(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _time_sum(self) -> scipy.sparse.csr_array:
+        """The matrix ``(V Z Y, N)`` that adds up the frames."""
         encoding, _, kz, ky = self.coordinates
-        target = np.ravel_multi_index((encoding, kz, ky), (self.shape[0], *self.shape[2:]))
-        order = np.argsort(target, kind="stable")
-        points, starts = np.unique(target[order], return_index=True)
-        return order, points, starts
+        grid = (self.shape[0], *self.shape[2:])
+        places = np.ravel_multi_index((encoding, kz, ky), grid), np.arange(len(self.index))
+        return scipy.sparse.csr_array((self.counts, places), (math.prod(grid), len(self.index)))
 
     def sum_over_frames(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Pool ``samples (X, C, N)``: their sums ``(V, X, C, Z, Y)``, and how many went into each ``(V, Z, Y)``."""
-        order, points, starts = self._time_sum
-        encodings, _, partitions, lines = self.shape
-        sums = np.zeros((*samples.shape[:2], encodings, partitions, lines), samples.dtype)
-        sums.reshape(*samples.shape[:2], -1)[..., points] = np.add.reduceat(samples[..., order], starts, axis=-1)
-        return np.moveaxis(sums, 2, 0), self.mask.sum(1, dtype=np.float32)
+        """Pool ``samples (N, C, X)``. Return the sums ``(V, Z, Y, C, X)`` and the readouts in each, ``(V, Z, Y)``."""
+        grid = (self.shape[0], *self.shape[2:])
+        parts = np.ascontiguousarray(samples).reshape(len(samples), -1).view(samples.real.dtype)
+        sums = (self._time_sum @ parts).view(samples.dtype)
+        return sums.reshape(*grid, *samples.shape[1:]), self._time_sum.sum(1).reshape(grid)

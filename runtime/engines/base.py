@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from flowinfer.runtime.data.fourier import TINY
-from flowinfer.runtime.engines.contract import INPUT_AXES, OUTPUT_NAME
+from flowinfer.runtime.engines.contract import INPUT_AXES, OUTPUT_NAME, Inputs, images_in
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.solve.preparation import Inputs
 
 SELF_CHECK_KEY = "flowinfer.self_check"
+TILE_PREFIX = "tile_"
 TOLERANCE = 1e-3
 REDUCED_PRECISION_TOLERANCE = 1e-2
 
@@ -29,11 +29,11 @@ class Engine:
     """False if it rounds the inputs of products, as TF32 does."""
 
     def run(self, inputs: Inputs, threads: int = 1) -> np.ndarray:
-        """The contract's output as complex ``(B, V, T, X, Z, Y)``. ``threads`` counts only on the CPU."""
+        """Return the contract's output. ``threads`` counts only on the CPU."""
         raise NotImplementedError
 
-    def batch_size(self, sizes: Sizes, slab_bytes: int) -> int:
-        """How many such slabs go into one run. Raises ``FlowError`` if not even one does."""
+    def batch_size(self, sizes: Sizes, tile_bytes: int) -> int:
+        """Return how many such tiles go into one run. Raises ``FlowError`` if not even one does."""
         return 1
 
     def warm(self) -> None:
@@ -50,7 +50,7 @@ def sizes_of(inputs: Inputs) -> dict[str, int]:
 
 
 def relative_error(values: np.ndarray, expected: np.ndarray) -> float:
-    """NaN if either is not finite."""
+    """Return the relative l2 error, which is NaN if either is not finite."""
     with np.errstate(all="ignore"):
         return float(np.linalg.norm(values - expected) / np.linalg.norm(expected).clip(TINY))
 
@@ -61,22 +61,32 @@ class SelfCheck:
 
     inputs: Inputs
     expected: np.ndarray
+    """Complex ``(B, V, T, X, Z, Y)``."""
+    tile: Mapping[str, np.ndarray]
+    """The ``samples``, ``mask`` and ``maps`` that the inputs were prepared from, and the ``solved`` images in their
+    units, with which the solver checks its preparation. Models of format 1 have none."""
 
     def as_text(self) -> str:
         packed = io.BytesIO()
-        np.savez_compressed(packed, allow_pickle=False, **self.inputs, **{OUTPUT_NAME: self.expected})
+        tile = {TILE_PREFIX + name: values for name, values in self.tile.items()}
+        np.savez_compressed(packed, allow_pickle=False, **self.inputs, **tile, **{OUTPUT_NAME: self.expected})
         return base64.b64encode(packed.getvalue()).decode()
 
     @classmethod
     def from_text(cls, text: str) -> "SelfCheck":
         with np.load(io.BytesIO(base64.b64decode(text))) as arrays:
-            return cls({name: arrays[name] for name in INPUT_AXES}, arrays[OUTPUT_NAME])
+            tile = {name.removeprefix(TILE_PREFIX): arrays[name] for name in arrays if name.startswith(TILE_PREFIX)}
+            return cls({name: arrays[name] for name in INPUT_AXES if name in arrays}, arrays[OUTPUT_NAME], tile)
 
     def require_passed(self, engine: Engine, is_half: bool) -> float:
-        """The engine's relative error."""
-        output = engine.run(self.inputs)
-        error = relative_error(output, self.expected) if output.shape == self.expected.shape else np.inf
-        limit = TOLERANCE if engine.is_exact and not is_half else REDUCED_PRECISION_TOLERANCE
-        if not error <= limit:
-            raise FlowError(f"it fails the model's self-check (error {error:.1e}, limit {limit:.0e})")
-        return error
+        """Return the engine's relative error."""
+        return require_close(images_in(engine.run(self.inputs)), self.expected, engine, is_half)
+
+
+def require_close(images: np.ndarray, expected: np.ndarray, engine: Engine, is_half: bool) -> float:
+    """Return the relative error of a self-check's ``images``, or raise ``FlowError`` if it is too large."""
+    error = relative_error(images, expected) if images.shape == expected.shape else np.inf
+    limit = TOLERANCE if engine.is_exact and not is_half else REDUCED_PRECISION_TOLERANCE
+    if not error <= limit:
+        raise FlowError(f"it fails the model's self-check (error {error:.1e}, limit {limit:.0e})")
+    return error

@@ -58,15 +58,15 @@ class Cuda:
         self._call("cudaMemcpyAsync", target, source, size_bytes, self._api.cudaMemcpyKind.cudaMemcpyDefault, stream)
 
 
-def slabs_that_fit(free_bytes: int, slab_bytes: int) -> int:
+def tiles_that_fit(free_bytes: int, tile_bytes: int) -> int:
     """In one run, with room for every lane."""
     room_bytes = min(int(0.8 * free_bytes) // LANES, MAX_RUN_BYTES)
-    if slab_bytes > room_bytes:
+    if tile_bytes > room_bytes:
         raise FlowError(
-            f"one slab needs about {slab_bytes / 1e9:.1f} GB on the GPU, and {room_bytes / 1e9:.1f} GB can be used; "
+            f"one tile needs about {tile_bytes / 1e9:.1f} GB on the GPU, and {room_bytes / 1e9:.1f} GB can be used; "
             "use --engine cpu"
         )
-    return room_bytes // slab_bytes
+    return room_bytes // tile_bytes
 
 
 class Buffer:

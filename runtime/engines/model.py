@@ -10,7 +10,7 @@ from typing import Protocol
 
 from flowinfer.runtime.engines import plans
 from flowinfer.runtime.engines.base import SELF_CHECK_KEY, Engine, SelfCheck
-from flowinfer.runtime.engines.contract import INPUT_AXES, ModelInfo
+from flowinfer.runtime.engines.contract import ModelInfo, input_axes
 from flowinfer.runtime.engines.cuda import Cuda
 from flowinfer.runtime.engines.onnx_runtime import CpuEngine, CudaEngine
 from flowinfer.runtime.engines.tensorrt import TensorRtEngine
@@ -22,6 +22,9 @@ class Model(Protocol):
     name: str
     sha256: str
     info: ModelInfo
+
+    @property
+    def self_check(self) -> SelfCheck | None: ...
 
     def engine(self, name: str) -> Engine:
         """Ready to use; ``FlowError`` says why it is not."""
@@ -35,8 +38,9 @@ class OnnxModel:
         with explained(f"{name} is damaged or not an ONNX model; export it again with flow-export", Exception):
             session = self._cpu.session()
         metadata = session.get_modelmeta().custom_metadata_map
-        follows_contract = {entry.name for entry in session.get_inputs()} == INPUT_AXES.keys()
-        self.info = ModelInfo.from_metadata(metadata if follows_contract else {}, name)
+        self.info = ModelInfo.from_metadata(metadata, name)
+        if {entry.name for entry in session.get_inputs()} != input_axes(self.info.scaling).keys():
+            raise FlowError(f"{name} is not a flowinfer model; make one with flow-export")
         with explained(f"the self-check of {name} is damaged", KeyError, ValueError, EOFError, zipfile.BadZipFile):
             self.self_check = SelfCheck.from_text(metadata[SELF_CHECK_KEY])
         self._engines: dict[str, Engine | str] = {}

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flowinfer.runtime.engines.base import Engine, Sizes, sizes_of
-from flowinfer.runtime.engines.contract import OUTPUT_NAME
-from flowinfer.runtime.engines.cuda import LANES, Cuda, slabs_that_fit
+from flowinfer.runtime.engines.contract import OUTPUT_NAME, Inputs
+from flowinfer.runtime.engines.cuda import LANES, Cuda, tiles_that_fit
 from flowinfer.runtime.errors import FlowError, explained
-from flowinfer.runtime.solve.preparation import Inputs
 from flowinfer.runtime.system.machine import core_count
 
 if TYPE_CHECKING:  # Imported on first use: checkpoints and the methods without a model run without it.
@@ -35,14 +34,13 @@ def _session(graph: bytes, threads: int, provider: Any, *, planned: bool = False
 
 def _run(session: "InferenceSession", inputs: Inputs) -> np.ndarray:
     with explained("the model failed", Exception):  # ONNX Runtime's errors share no other base class.
-        (pairs,) = session.run([OUTPUT_NAME], inputs)
-        return pairs.view(np.complex64)[..., 0]
+        return session.run([OUTPUT_NAME], inputs)[0]
 
 
 class CpuEngine(Engine):
-    """Small slabs run with a memory plan, which gives each run one block of its own.
+    """Small tiles run with a memory plan, which gives each run one block of its own.
 
-    Without it, runs on different cores trade buffers, and lose them from their caches. A large slab does not fit a
+    Without it, runs on different cores trade buffers, and lose them from their caches. A large tile does not fit a
     cache anyway, and the block would double its memory.
     """
 
@@ -97,8 +95,8 @@ class CudaEngine(Engine):
         self.device, self._free_bytes = cuda.name, cuda.free_bytes()
         self._lanes = threading.Semaphore(LANES)
 
-    def batch_size(self, sizes: Sizes, slab_bytes: int) -> int:
-        return slabs_that_fit(self._free_bytes, slab_bytes)
+    def batch_size(self, sizes: Sizes, tile_bytes: int) -> int:
+        return tiles_that_fit(self._free_bytes, tile_bytes)
 
     def run(self, inputs: Inputs, threads: int = 1) -> np.ndarray:
         with self._lanes:

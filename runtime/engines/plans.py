@@ -69,7 +69,8 @@ def build_plan(trt: ModuleType, graph: bytes, profiles: Sequence[Profile], *, tf
     (config.set_flag if tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
     for profile in profiles:
         shapes = builder.create_optimization_profile()
-        for name, axes in INPUT_AXES.items():
+        for name in (network.get_input(number).name for number in range(network.num_inputs)):
+            axes = INPUT_AXES[name]
             limits = (profile.least, profile.usual, profile.most)
             shapes.set_shape(name, *([sizes[a] if isinstance(a, str) else a for a in axes] for sizes in limits))
         config.add_optimization_profile(shapes)

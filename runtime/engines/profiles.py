@@ -7,7 +7,6 @@ from pydantic import BaseModel
 from flowinfer.runtime.engines.base import Sizes
 from flowinfer.runtime.engines.contract import ModelInfo
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.solve.tiles import MAX_TILE_PLANES
 
 AXIS_NAMES = {"T": "frames", "Z": "partitions", "Y": "lines", "X": "readout", "C": "coils"}
 """The axes whose limits users may raise."""
@@ -26,7 +25,7 @@ def default_profiles(info: ModelInfo, raised: Sizes | None = None) -> list[Profi
     """One for 3D scans, up to the largest of the CMRx4DFlow challenge, and one for 2D scans."""
     is_tiled = info.readout_halo > 0
     shared = {"V": info.max_encodings, "C": 16, "T": 64}
-    volumes = shared | {"B": 1 if is_tiled else 16, "X": MAX_TILE_PLANES if is_tiled else 1, "Z": 104, "Y": 200}
+    volumes = shared | {"B": 1 if is_tiled else 16, "X": info.tile_planes if is_tiled else 1, "Z": 104, "Y": 200}
     slices = shared | {"B": 1, "X": 320, "Z": 1, "Y": 320}
     usual = {"B": 8, "V": 4, "T": 16, "C": 8, "Z": 36, "Y": 112, "M": 12}
     profiles = []

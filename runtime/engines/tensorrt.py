@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from flowinfer.runtime.engines.base import Engine, Sizes, sizes_of
-from flowinfer.runtime.engines.contract import OUTPUT_NAME
-from flowinfer.runtime.engines.cuda import LANES, Buffer, Cuda, slabs_that_fit
+from flowinfer.runtime.engines.contract import OUTPUT_NAME, Inputs
+from flowinfer.runtime.engines.cuda import LANES, Buffer, Cuda, tiles_that_fit
 from flowinfer.runtime.engines.plans import PlanRecord, collecting_logger
 from flowinfer.runtime.engines.profiles import profile_for
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.solve.preparation import Inputs
 
 
 class TensorRtEngine(Engine):
@@ -35,15 +34,15 @@ class TensorRtEngine(Engine):
             weakref.finalize(self, lane.close).atexit = False
             self._lanes.put(lane)
 
-    def batch_size(self, sizes: Sizes, slab_bytes: int) -> int:
+    def batch_size(self, sizes: Sizes, tile_bytes: int) -> int:
         most = self._profiles[profile_for(self._profiles, sizes)].most["B"]
-        return min(most, slabs_that_fit(self._free_bytes, slab_bytes))
+        return min(most, tiles_that_fit(self._free_bytes, tile_bytes))
 
     def run(self, inputs: Inputs, threads: int = 1) -> np.ndarray:
         profile = profile_for(self._profiles, sizes_of(inputs))
         lane = self._lanes.get()
         try:
-            return lane.run(inputs, profile).view(np.complex64)[..., 0]
+            return lane.run(inputs, profile)
         finally:
             self._lanes.put(lane)
 

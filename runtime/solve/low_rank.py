@@ -1,4 +1,7 @@
-"""Locally low-rank reconstruction, the CMRx4DFlow challenge's classical baseline, by FISTA with a falling step."""
+"""Locally low-rank reconstruction, the CMRx4DFlow challenge's classical baseline, by FISTA with a falling step.
+
+The prior is that of Trzasko and Manduca (ISMRM 2011), and the solver that of Beck and Teboulle (SIIMS 2009).
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,16 +20,16 @@ WEIGHT_BY_RATE = {1: 0.0, 10: 0.4, 20: 0.6, 30: 0.6, 40: 0.8, 50: 0.8}
 
 
 def locally_low_rank(samples: np.ndarray, maps: np.ndarray, sampling: Sampling, threads: int = 1) -> np.ndarray:
-    """``(V, T, X, Z, Y)`` from ``samples (X, C, N)``, each encoding on its own."""
+    """Return images ``(V, T, Z, Y, X)`` from ``samples (N, C, X)``, each encoding on its own."""
     _, _, kz, ky = sampling.coordinates
     distance = np.hypot(kz - sampling.shape[2] // 2, ky - sampling.shape[3] // 2)
-    centre = samples[..., distance == distance.min()].sum(0) / len(samples) ** 0.5
+    centre = samples[distance == distance.min()].sum(2) / samples.shape[2] ** 0.5
     weight = np.interp(sampling.rate, list(WEIGHT_BY_RATE), list(WEIGHT_BY_RATE.values()))
     threshold, sense = float(weight * np.median(np.abs(centre)) / 10), Sense(maps)
 
     def solve(encoding: int) -> np.ndarray:
         own, positions = sampling.select([encoding])
-        data, rng = samples[..., positions], np.random.default_rng(0)
+        data, rng = samples[positions], np.random.default_rng(0)
         ahead = images = sense.adjoint(data, own)
         momentum, step = 1.0, FIRST_STEP
         for _ in range(ITERATIONS):
@@ -42,7 +45,7 @@ def locally_low_rank(samples: np.ndarray, maps: np.ndarray, sampling: Sampling, 
 
 
 def shrink_blocks(images: np.ndarray, threshold: float, shift: np.ndarray) -> np.ndarray:
-    """Lower the singular values of each block's frames-by-voxels matrix. ``images`` is ``(T, X, Z, Y)``."""
+    """Lower the singular values of each block's frames-by-voxels matrix. ``images`` is ``(T, Z, Y, X)``."""
     frames, *shape = images.shape
     edges = [min(BLOCK, size) for size in shape]
     padded = np.pad(

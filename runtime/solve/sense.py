@@ -1,108 +1,148 @@
-"""The forward model ``A x = M F (S x)`` in NumPy, and least-squares solutions of it.
+"""The forward model ``A x = M F (S x)`` in NumPy, and its least squares (Pruessmann et al., MRM 1999 and 2001).
 
-The readout is already in image space. Images are ``(..., X, Z, Y)``, coil maps ``(X, C, Z, Y)`` and samples
-``(X, C, N)``.
+The readout is already in image space. Images are ``(..., Z, Y, X)``, coil maps ``(C, Z, Y, X)``, samples ``(N, C, X)``
+and gridded k-space ``(..., Z, Y, C, X)``.
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
-import scipy.fft
 
 from flowinfer.runtime.data.fourier import TINY
 from flowinfer.runtime.data.sampling import Sampling
 
-PLANE = (-2, -1)
+CONVERGED = 1e-10
+"""Conjugate gradients leave a plane alone once its squared residual has fallen to this share, which is rounding."""
 
 
-def _uncentre(array: np.ndarray) -> np.ndarray:
-    return scipy.fft.ifftshift(array, PLANE)
+@lru_cache(maxsize=64)
+def dft_matrix(points: int, voxels: int, period: int, dtype: np.dtype) -> np.ndarray:
+    """Return the centred transform ``(points, voxels)``. Voxels that lie a ``period`` apart fold onto one another."""
+    cycles = np.outer(np.arange(points) - points // 2, np.arange(voxels) - voxels // 2) % period / period
+    return (np.exp(-2j * np.pi * cycles) / np.sqrt(period)).astype(dtype)
 
 
 class Sense:
-    """The operator for one set of maps. It shifts images and maps, so the larger coil images are never shifted."""
+    """The operator for one set of maps.
 
-    def __init__(self, maps: np.ndarray) -> None:
-        self._maps = np.ascontiguousarray(_uncentre(maps))
+    ``plane`` is the size ``(Z, Y)`` of k-space. Maps that are wider than that describe a body that folds over.
+
+    Within this class Z is the first axis of a volume and Y the last, so that each transform is one matrix product.
+    At these sizes that is faster than an FFT, and it folds and centres at no cost.
+    """
+
+    def __init__(self, maps: np.ndarray, plane: tuple[int, ...] | None = None) -> None:
+        self._maps = np.ascontiguousarray(maps.transpose(1, 0, 3, 2), np.result_type(maps, np.complex64))
         self._conjugate_maps = self._maps.conj()
-
-    def _expand(self, images: np.ndarray) -> np.ndarray:
-        return scipy.fft.fft2(images[..., None, :, :] * self._maps, norm="ortho", overwrite_x=True)
-
-    def _combine(self, kspace: np.ndarray) -> np.ndarray:
-        coil_images = scipy.fft.ifft2(kspace, norm="ortho", overwrite_x=True)
-        coil_images *= self._conjugate_maps
-        return coil_images.sum(-3)
-
-    @staticmethod
-    def _frames(sampling: Sampling) -> Iterator[tuple[tuple[int, ...], slice, np.ndarray, np.ndarray]]:
-        """Each (encoding, frame) with its range of samples and their uncentred kz and ky."""
-        encodings, frames, partitions, lines = sampling.shape
-        bounds = np.searchsorted(sampling.index, np.arange(encodings * frames + 1) * partitions * lines)
-        kz, ky = sampling.coordinates[2] - partitions // 2, sampling.coordinates[3] - lines // 2
-        for number, frame in enumerate(np.ndindex(encodings, frames)):
-            span = slice(bounds[number], bounds[number + 1])
-            yield frame, span, kz[span], ky[span]
+        self._along_z, self._along_y = (
+            dft_matrix(points, voxels, points, self._maps.dtype)
+            for points, voxels in zip(plane or maps.shape[1:3], maps.shape[1:3], strict=True)
+        )
 
     def forward(self, images: np.ndarray, sampling: Sampling) -> np.ndarray:
-        """``(V, T, X, Z, Y)`` to ``(X, C, N)``. With ``T = 1`` the image stands for every frame."""
-        images = _uncentre(images)
-        samples = np.empty((*self._maps.shape[:2], len(sampling.index)), np.result_type(images, self._maps))
-        for frame, span, kz, ky in self._frames(sampling):
-            if frame[1] < images.shape[1]:
-                kspace = self._expand(images[frame])
-            samples[..., span] = kspace[..., kz, ky]
+        """Map ``(V, T, Z, Y, X)`` to ``(N, C, X)``. With ``T = 1`` the image stands for every frame."""
+        _, coils, readout, _ = self._maps.shape
+        samples = np.empty((len(sampling.index), coils, readout), np.result_type(images, self._maps))
+        for image, span, kz, ky in _parts(sampling, is_still=images.shape[1] == 1):
+            samples[span] = self._expand(_y_last(images[image]))[kz, :, :, ky]
         return samples
 
     def adjoint(self, samples: np.ndarray, sampling: Sampling) -> np.ndarray:
-        """``(X, C, N)`` to ``(V, T, X, Z, Y)``."""
-        images = np.empty((*sampling.shape[:2], len(samples), *sampling.shape[2:]), samples.dtype)
-        for frame, span, kz, ky in self._frames(sampling):
-            kspace = np.zeros(self._maps.shape, samples.dtype)
-            kspace[..., kz, ky] = samples[..., span]
-            images[frame] = self._combine(kspace)
-        return scipy.fft.fftshift(images, PLANE)
+        """Map ``(N, C, X)`` to ``(V, T, Z, Y, X)``."""
+        partitions, coils, readout, lines = self._maps.shape
+        images = np.empty((*sampling.shape[:2], partitions, lines, readout), samples.dtype)
+        for image, span, kz, ky in _parts(sampling, is_still=False):
+            kspace = np.zeros((sampling.shape[2], coils, readout, sampling.shape[3]), samples.dtype)
+            kspace[kz, :, :, ky] = samples[span]
+            images[image] = self._combine(kspace).swapaxes(1, 2)
+        return images
+
+    def expand(self, image: np.ndarray) -> np.ndarray:
+        """Map one image ``(Z, Y, X)`` to gridded k-space ``(Z, Y, C, X)``."""
+        return self._expand(_y_last(image)).transpose(0, 3, 1, 2)
 
     def combine(self, kspace: np.ndarray) -> np.ndarray:
-        """The adjoint for gridded k-space: ``(..., X, C, Z, Y)`` to ``(..., X, Z, Y)``."""
-        return scipy.fft.fftshift(self._combine(_uncentre(kspace)), PLANE)
+        """Map gridded k-space ``(Z, Y, C, X)`` to one image ``(Z, Y, X)``. This is the adjoint of ``expand``."""
+        return self._combine(np.ascontiguousarray(kspace.transpose(0, 2, 3, 1))).swapaxes(1, 2)
+
+    def coil_images(self, kspace: np.ndarray) -> np.ndarray:
+        """Map gridded k-space ``(Z, Y, C, X)`` to the image of each coil, ``(C, Z, Y, X)``."""
+        return self._to_coil_images(np.ascontiguousarray(kspace.transpose(0, 2, 3, 1))).transpose(1, 0, 3, 2)
 
     def solve(
         self, back_projection: np.ndarray, weights: np.ndarray, *, start: np.ndarray, damping: float, steps: int
     ) -> np.ndarray:
-        """Conjugate gradients on ``|A x - y|_W^2 + damping |x - start|^2``, each plane on its own.
+        """Run conjugate gradients on ``|A x - y|_W^2 + damping |x - start|^2``, for each readout position on its own.
 
-        ``back_projection`` is ``A^H W y`` and, like ``start``, ``(..., X, Z, Y)``; ``weights`` is ``(..., Z, Y)``.
+        ``back_projection`` is ``A^H W y`` and, like ``start``, ``(Z, Y, X)``. ``weights`` is ``(Z, Y)``.
         """
-        weights = _uncentre(weights)[..., None, None, :, :]
+        weights = weights[:, None, None].astype(self._maps.dtype)
 
-        def normal(images: np.ndarray) -> np.ndarray:
-            kspace = self._expand(images)
+        def normal(image: np.ndarray) -> np.ndarray:
+            kspace = self._expand(image)
             kspace *= weights
             return self._combine(kspace)
 
         def dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-            return (left.conj() * right).real.sum(PLANE, keepdims=True)
+            return np.vecdot(left, right).real.sum(0)[:, None]
 
-        images = _uncentre(start)
-        direction = residual = _uncentre(back_projection) - normal(images)
-        energy = dot(residual, residual)
-        converged = 1e-10 * energy
+        image, residual = _y_last(start), _y_last(back_projection)
+        if image.any():
+            residual = residual - normal(image)
+        direction, energy = residual, dot(residual, residual)
+        converged = CONVERGED * energy
         for _ in range(steps):
             active = energy > converged
             if not active.any():
                 break
             curved = normal(direction) + damping * direction
             step = active * energy / np.maximum(dot(direction, curved), TINY)
-            images = images + step * direction
+            image = image + step * direction
             residual = residual - step * curved
             energy, previous = dot(residual, residual), energy
             direction = residual + energy / np.maximum(previous, TINY) * direction
-        return scipy.fft.fftshift(images, PLANE)
+        return image.swapaxes(1, 2)
+
+    def _expand(self, image: np.ndarray) -> np.ndarray:
+        """Map ``(Z, X, Y)`` to ``(Z, C, X, Y)``."""
+        return _transformed(image[:, None] * self._maps, self._along_z, self._along_y.T)
+
+    def _to_coil_images(self, kspace: np.ndarray) -> np.ndarray:
+        return _transformed(kspace, self._along_z.conj().T, self._along_y.conj())
+
+    def _combine(self, kspace: np.ndarray) -> np.ndarray:
+        """Map ``(Z, C, X, Y)`` to ``(Z, X, Y)``."""
+        coil_images = self._to_coil_images(kspace)
+        coil_images *= self._conjugate_maps
+        return coil_images.sum(1)
+
+
+def _y_last(image: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(image.swapaxes(1, 2))
+
+
+def _transformed(values: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Multiply the first axis of ``values`` by ``left`` and the last by ``right``."""
+    flat = values.reshape(-1, values.shape[-1]) @ right
+    if left.size > 1:
+        flat = left @ flat.reshape(len(values), -1)
+    return flat.reshape(len(left), *values.shape[1:-1], right.shape[1])
+
+
+def _parts(sampling: Sampling, *, is_still: bool) -> Iterator[tuple[tuple[int, ...], slice, np.ndarray, np.ndarray]]:
+    """Yield each (encoding, frame) with its range of samples and their kz and ky. A still image has one frame."""
+    encodings, frames, partitions, lines = sampling.shape
+    images = (encodings, 1 if is_still else frames)
+    points_per_image = partitions * lines * (frames if is_still else 1)
+    bounds = np.searchsorted(sampling.index, np.arange(images[0] * images[1] + 1) * points_per_image)
+    for number, image in enumerate(np.ndindex(images)):
+        span = slice(bounds[number], bounds[number + 1])
+        yield image, span, sampling.coordinates[2][span], sampling.coordinates[3][span]
 
 
 def normalise_maps(maps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Maps ``(X, C, Z, Y)`` with a root sum of squares of 1, and the factor ``(X, Z, Y)`` used; 0 where all are 0."""
-    root = np.linalg.norm(maps, axis=1)
+    """Return maps with a root sum of squares of 1, and the factor ``(Z, Y, X)`` used, which is 0 where all maps are."""
+    root = np.sqrt(np.square(np.abs(maps)).sum(0))
     factor = np.divide(1, root, out=np.zeros_like(root), where=root > 1e-6 * root.max())
-    return maps * factor[:, None], factor
+    return maps * factor, factor

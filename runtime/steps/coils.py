@@ -11,7 +11,7 @@ from flowinfer.runtime.data.ownership import owned
 from flowinfer.runtime.data.readouts import joined_heads
 from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.data.series import Scan
-from flowinfer.runtime.solve.coil_maps import estimate_maps, has_calibration
+from flowinfer.runtime.solve.calibration import has_calibration
 from flowinfer.runtime.steps.accumulate import gather
 from flowinfer.runtime.steps.base import Context, Step
 
@@ -53,7 +53,8 @@ def _mix(scan: Scan, matrices: np.ndarray) -> Scan:
         coils, *volume = maps.shape
         rows = maps.reshape(coils, -1, volume[-1]).swapaxes(0, 1)
         maps = np.ascontiguousarray(mixed(rows).swapaxes(0, 1)).reshape(kept, *volume)
-    return replace(scan, samples=samples, maps=maps)
+    calibration = scan.calibration and (mixed(scan.calibration[0]), scan.calibration[1])
+    return replace(scan, samples=samples, maps=maps, calibration=calibration)
 
 
 class CalibrateFromReference(CoilStep):
@@ -88,8 +89,9 @@ class CalibrateFromReference(CoilStep):
         index = np.unique(flat[is_used])
         peak = max(float(np.abs(block.data).max(initial=0)) for block in blocks) or 1.0
         samples = gather(blocks, np.where(is_used, np.searchsorted(index, flat), -1), peak)
-        maps = np.moveaxis(estimate_maps(samples.transpose(2, 1, 0), Sampling((1, 1, *plane), index)), 0, -1)
-        yield replace(scan, maps=maps).noted("the coil maps come from the separate reference lines")
+        yield replace(scan, calibration=(samples, Sampling((1, 1, *plane), index))).noted(
+            "the coil maps come from the separate reference lines"
+        )
 
     def _shares_view(self) -> bool:
         """Whether all encoding spaces have one field of view."""
@@ -159,5 +161,17 @@ class CompressCoils(CoilStep):
         for start in range(0, len(scan.samples), PIECE_READOUTS):
             planes = scan.samples[start : start + PIECE_READOUTS].transpose(2, 0, 1).copy()
             grams += planes.swapaxes(1, 2) @ planes.conj()
-        vectors = np.linalg.eigh(grams.sum(0) if scan.sampling.shape[2] == 1 else grams)[1]
-        yield _mix(scan, vectors[..., -self._coils :].conj().swapaxes(-1, -2))
+        is_2d = scan.sampling.shape[2] == 1
+        vectors = np.linalg.eigh(grams.sum(0) if is_2d else grams)[1]
+        matrices = vectors[..., -self._coils :].conj().swapaxes(-1, -2)
+        yield _mix(scan, matrices if is_2d else _aligned(matrices, grams))
+
+
+def _aligned(matrices: np.ndarray, grams: np.ndarray) -> np.ndarray:
+    """Turn each plane's combinations ``(X, K, C)`` among themselves, so that the maps stay smooth along the readout.
+
+    Each plane's become as like as they can be to those that serve the whole scan.
+    """
+    shared = np.linalg.eigh(grams.sum(0))[1][:, -matrices.shape[1] :].conj().T
+    left, _, right = np.linalg.svd(shared @ matrices.conj().swapaxes(1, 2))
+    return left @ right @ matrices

@@ -21,7 +21,8 @@ from flowinfer.train.models import build_model
 
 SHIPPED = ["default", "clear", "flowmodl", "jssl", "cmag"]
 TINY = {
-    "default": {"stages": 2, "width": 8},
+    "planewise": {"stages": 2, "width": 8},
+    "volumetric": {"coarse_stages": 1, "fine_stages": 1, "width": 8},
     "clear": {"iterations": 3},
     "flowmodl": {"cascades": 1, "width": 4, "blocks": 1, "cg_steps": 2},
     "jssl": {"stages": 1, "filters": 2, "reach": 1},
@@ -32,17 +33,19 @@ needs_tensorrt = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs
 
 def tiny(method, **architecture):
     torch.manual_seed(0)
-    shipped, architecture = load_checkpoint(method), TINY[method] | architecture
+    shipped, architecture = load_checkpoint(method if method in SHIPPED else "default"), TINY[method] | architecture
     model = build_model(method, architecture)
     for values in model.parameters():  # Output layers start at zero, which would hide what is before them.
         values.data += 0.02 * torch.randn_like(values)
-    return replace(shipped, model=model.eval(), recipe=shipped.recipe.model_copy(update={"architecture": architecture}))
+    scaling = {"planewise": "static-image", "volumetric": "static-noise"}.get(method, shipped.recipe.scaling)
+    recipe = shipped.recipe.model_copy(update={"method": method, "architecture": architecture, "scaling": scaling})
+    return replace(shipped, model=model.eval(), recipe=recipe)
 
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_shipped_models_match_their_checkpoints(name):
     model, checkpoint = load_model(name), load_checkpoint(name)
-    assert model.info == checkpoint.info()
+    assert model.info == checkpoint.info().model_copy(update={"format_version": model.info.format_version})
     for difference in differences(model.engine("cpu"), TorchEngine(checkpoint.model), model.info).values():
         assert difference.relative < 1e-4
 
@@ -59,7 +62,7 @@ def test_shipped_models_are_valid_hold_no_paths_and_stay_on_a_gpu(name):
 @pytest.mark.parametrize(
     ("method", "variant"),
     [
-        *((method, {}) for method in SHIPPED),
+        *((method, {}) for method in TINY),
         ("flowmodl", {"modl": True, "cascades": 2}),
         ("cmag", {"magnitudes": "none"}),
         ("cmag", {"momentum": "polyak", "smoothing": "log-exp", "splitting": "pgd"}),
@@ -73,7 +76,7 @@ def test_every_method_exports(method, variant):
 
 
 def test_loops_keep_a_graph_small():
-    few, many = (export_graph(tiny("cmag", unrolls=count, steps=count).model).graph for count in (2, 10))
+    few, many = (export_graph(tiny("cmag", unrolls=count, steps=count).model, "peak").graph for count in (2, 10))
     assert sum(len(part.node) for part in subgraphs(many)) == sum(len(part.node) for part in subgraphs(few))
 
 
@@ -87,8 +90,10 @@ def test_half_precision_touches_only_convolutions_and_keeps_the_velocity(scan, r
 
 
 def test_what_fails_verification_is_not_written(tmp_path, monkeypatch):
-    save_checkpoint(tiny("default"), tmp_path / "tiny.pt")
-    monkeypatch.setattr(export_model, "export_graph", lambda _: export_graph(tiny("default", stages=3).model))
+    save_checkpoint(tiny("planewise"), tmp_path / "tiny.pt")
+    monkeypatch.setattr(
+        export_model, "export_graph", lambda _, scaling: export_graph(tiny("planewise", stages=3).model, scaling)
+    )
     assert_refused(run(main, tmp_path / "tiny.pt", "-o", tmp_path / "model.onnx"), "differs from PyTorch")
     assert [path.name for path in tmp_path.iterdir()] == ["tiny.pt"]
 
@@ -96,15 +101,15 @@ def test_what_fails_verification_is_not_written(tmp_path, monkeypatch):
 def test_the_oracle_and_foreign_operators_are_not_exported(monkeypatch):
     with pytest.raises(FlowError, match="not deployed"):
         export_model.export_model(tiny("cmag", magnitudes="oracle"))
-    model = tiny("default").model
+    model = tiny("planewise").model
     monkeypatch.setattr(model, "solve", lambda problem: problem.first_images().cumsum(1))
     with pytest.raises(FlowError, match="CumSum"):
-        export_graph(model)
+        export_graph(model, "static-image")
 
 
 @needs_tensorrt
 def test_the_command_writes_an_engine_with_its_record(tmp_path):
-    save_checkpoint(tiny("default"), tmp_path / "tiny.pt")
+    save_checkpoint(tiny("planewise"), tmp_path / "tiny.pt")
     assert (
         run(main, tmp_path / "tiny.pt", "-o", tmp_path / "a.onnx", "--tensorrt", "--max-size", "frames=99").exit_code
         == 0

@@ -22,7 +22,7 @@ Contents = dict[str, Any]
 FLOWVN_BRANCHES = ("xyz", "xyt", "yzt", "xzt")
 """FlowVN's and JSSL-VN's names for the branches, in the order of their activations' numbers."""
 JSSL_PLANES = 7
-"""JSSL-VN runs on every slab of this many readout positions."""
+"""JSSL-VN runs on every tile of this many readout positions."""
 
 
 def imported_contents(contents: Mapping[str, Any]) -> Contents:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from flowinfer.runtime.engines.contract import PreparationConstants
+
 FORMAT_VERSION = 2
 
 
@@ -20,4 +22,5 @@ def migrated(contents: dict[str, Any]) -> dict[str, Any]:
         return contents
     recipe = contents["recipe"]
     architecture = version_1_architecture(recipe["method"], recipe["architecture"])
-    return contents | {"format_version": FORMAT_VERSION, "recipe": recipe | {"architecture": architecture}}
+    recipe = recipe | {"architecture": architecture, "preparation": PreparationConstants().model_dump()}
+    return contents | {"format_version": FORMAT_VERSION, "recipe": recipe}

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from flowinfer.runtime.engines.base import Engine, Sizes
-from flowinfer.runtime.engines.cuda import slabs_that_fit
+from flowinfer.runtime.engines.contract import Inputs
+from flowinfer.runtime.engines.cuda import tiles_that_fit
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.solve.preparation import Inputs
 from flowinfer.train.checkpoints.checkpoint import load_checkpoint
 from flowinfer.train.unrolling.method import Method
 from flowinfer.train.unrolling.operators import Problem
@@ -19,7 +19,7 @@ class TorchEngine(Engine):
     def __init__(self, model: Method, device: str = "cpu", *, as_published: bool = False) -> None:
         self.name, self._device = f"pytorch-{device}", torch.device(device)
         self._model = model.to(self._device).eval()
-        self._solve = model.solve_as_published if as_published else model.solve
+        self._as_published = as_published
         self._is_batched = device == "cuda" and not as_published
         # PyTorch's threads already fill the CPU.
         self._turn = threading.Semaphore(2 if device == "cuda" else 1)
@@ -27,24 +27,29 @@ class TorchEngine(Engine):
             self.device = torch.cuda.get_device_name()
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 
-    def batch_size(self, sizes: Sizes, slab_bytes: int) -> int:
-        return slabs_that_fit(torch.cuda.mem_get_info()[0], slab_bytes) if self._is_batched else 1
+    def batch_size(self, sizes: Sizes, tile_bytes: int) -> int:
+        return tiles_that_fit(torch.cuda.mem_get_info()[0], tile_bytes) if self._is_batched else 1
 
     def run(self, inputs: Inputs, threads: int = 1) -> np.ndarray:
         with self._turn, torch.no_grad():
             problem = Problem(**{name: torch.from_numpy(values).to(self._device) for name, values in inputs.items()})
-            return torch.view_as_complex(problem.as_output(self._solve(problem)).contiguous()).cpu().numpy()
+            if self._as_published:
+                return problem.as_output(self._model.solve_as_published(problem)).contiguous().cpu().numpy()
+            return self._model.output(problem).contiguous().cpu().numpy()
 
 
 class TorchModel:
     """Pass one as ``model`` to ``reconstruct``."""
 
     sha256 = ""
+    self_check = None
 
     def __init__(self, checkpoint: str | Path, *, as_published: bool = False) -> None:
         loaded = load_checkpoint(checkpoint)
         self.name, self.info = Path(checkpoint).name, loaded.info()
         self._model, self._as_published = loaded.model, as_published
+        if as_published:
+            self.info = self.info.model_copy(update={"states_error": False})
 
     @staticmethod
     def device_for(choice: str) -> str:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 
 from flowinfer.runtime.engines.contract import Coverage
-from flowinfer.train.data.batches import SlabSource
+from flowinfer.train.data.batches import TileSource
 from flowinfer.train.data.recorded import Recorded
 from flowinfer.train.recipe import Phase
-from flowinfer.train.simulation import random_scan
+from flowinfer.train.simulation import random_sampling
 from flowinfer.train.unrolling.example import Example
 
 THEN = "; then "
@@ -20,7 +20,7 @@ class Experience:
     ``earlier`` is what the model had seen when ``done`` steps of this run were over, and the run has ``steps`` in all.
     """
 
-    def __init__(self, sources: Sequence[SlabSource], earlier: Coverage | None, done: int, steps: int) -> None:
+    def __init__(self, sources: Sequence[TileSource], earlier: Coverage | None, done: int, steps: int) -> None:
         recorded = [source for source in sources if isinstance(source, Recorded)]
         self._acquired_rates = {source.sampling.rate for source in recorded if not source.is_full}
         kinds = [f"{len(recorded)} recorded scan(s)"] if recorded else []
@@ -48,10 +48,10 @@ class Experience:
                 return acquired_rate, acquired_rate
         if phase.rates:
             return min(phase.rates), max(phase.rates)
-        lowest, highest = random_scan.RATES
+        lowest, highest = random_sampling.RATES
         if kind == "2D":
-            return lowest, random_scan.MAX_RATE_2D
-        return lowest, min(highest, random_scan.MAX_RATE_PER_FRAME * frames)
+            return lowest, random_sampling.MAX_RATE_2D
+        return lowest, min(highest, random_sampling.MAX_RATE_PER_FRAME * frames)
 
     def coverage(self) -> Coverage:
         return Coverage(
@@ -59,6 +59,6 @@ class Experience:
             min_rate=self._lowest,
             max_rate_2d=self._highest["2D"],
             max_rate_3d=self._highest["3D"],
-            min_frames=random_scan.MIN_FRAMES,
-            min_coverage=random_scan.MIN_COVERAGE,
+            min_frames=random_sampling.MIN_FRAMES,
+            min_coverage=random_sampling.MIN_COVERAGE,
         )

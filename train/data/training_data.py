@@ -17,7 +17,7 @@ from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.readers.inputs import find_scans
 from flowinfer.runtime.settings import Settings
 from flowinfer.runtime.settings.file import read_settings_file
-from flowinfer.train.data.batches import Simulator, SlabSource
+from flowinfer.train.data.batches import Simulator, TileSource
 from flowinfer.train.data.recorded import FULL_RATE, Recorded
 from flowinfer.train.recipe import SIMULATOR, Recipe
 
@@ -29,7 +29,7 @@ class TrainingData:
     """The sources of a recipe's examples. Recorded scans are read once, into the folder ``cache``."""
 
     def __init__(self, recipe: Recipe, cache: Path, report: Callable[[str], None]) -> None:
-        self._cache, self._report = cache, report
+        self._cache, self._report, self._constants = cache, report, recipe.preparation
         self._reading, self._reading_key = recipe.reading, _reading_key(**recipe.reading)
         self._is_first = int(os.environ.get("LOCAL_RANK", 0)) == 0
         if not recipe.data and not recipe.self_supervised_data:
@@ -46,10 +46,10 @@ class TrainingData:
         )
         """The held-out sources that have a reference, and those that have none."""
 
-    def _sources(self, names: Sequence[str]) -> Iterator[SlabSource]:
+    def _sources(self, names: Sequence[str]) -> Iterator[TileSource]:
         for name in names:
             if name == SIMULATOR:
-                yield Simulator()
+                yield Simulator(self._constants)
                 continue
             for path in find_scans(Path(name), prefer_full=True):
                 try:
@@ -59,7 +59,7 @@ class TrainingData:
 
     def _cached(self, path: Path) -> list[Path]:
         state = path.stat()
-        key = repr((path.resolve(), state.st_size, state.st_mtime_ns, self._reading_key))
+        key = repr((path.resolve(), state.st_size, state.st_mtime_ns, self._reading_key, self._constants))
         folder = self._cache / hashlib.sha256(key.encode()).hexdigest()[:16]
         if not (folder / "complete").exists():
             self._cache.mkdir(0o700, parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ class TrainingData:
                 _require_venc(scan)
                 for warning in scan.remarks.warnings:
                     self._report(f"warning: {warning}")
-                Recorded.store(scan, folder / str(number))
+                Recorded.store(scan, self._constants, folder / str(number))
             (folder / "complete").touch()
         return sorted(part for part in folder.iterdir() if part.is_dir())
 
@@ -104,5 +104,5 @@ def _first_process_ahead(is_first: bool) -> Iterator[None]:
         distributed.barrier(patient_group)
 
 
-def _is_undersampled(source: SlabSource) -> bool:
+def _is_undersampled(source: TileSource) -> bool:
     return isinstance(source, Recorded) and not source.is_full

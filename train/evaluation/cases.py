@@ -14,15 +14,16 @@ from flowinfer.runtime.data.header import Header
 from flowinfer.runtime.data.readouts import RawScan
 from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.data.series import Scan
+from flowinfer.runtime.engines.contract import CONSTANTS
 from flowinfer.runtime.errors import FlowError, explained
 from flowinfer.runtime.readers.arrays import KSpace, cartesian_header
 from flowinfer.runtime.settings import Settings
-from flowinfer.runtime.solve.coil_maps import estimate_maps
+from flowinfer.runtime.solve.coil_maps import with_maps
 from flowinfer.runtime.steps.base import Context
 from flowinfer.runtime.steps.reconstruct import Reconstruct
-from flowinfer.train.data.recorded import FULL_RATE
+from flowinfer.train.data.recorded import FULL_RATE, moving_blood
 from flowinfer.train.evaluation.challenge_scores import challenge_scores, msac_phase, without_background
-from flowinfer.train.evaluation.scores import flow_scores, moving_blood
+from flowinfer.train.evaluation.scores import flow_scores
 from flowinfer.train.simulation.aorta_scan import Truth
 from flowinfer.train.simulation.patterns import sampling_mask
 from flowinfer.train.simulation.protocol import Pattern
@@ -66,8 +67,7 @@ class ScoredCase:
             raise FlowError(f"{name} holds several slices or repetitions; only scans of one can be scored")
         if reference is None and scan.sampling.rate >= FULL_RATE:
             raise FlowError(f"{name} is undersampled, and has no truth from flow-simulate beside it to score against")
-        if scan.maps is None:
-            scan = replace(scan, maps=np.moveaxis(estimate_maps(scan.samples.T, scan.sampling), 0, -1))
+        scan = with_maps(scan, CONSTANTS)
         reference = solve(scan, "zero-filled")[0] if reference is None else reference
         if roi is None:
             case = scan.acquired.case

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from flowinfer.runtime.cli.cohort import as_spreadsheet_text
 from flowinfer.runtime.data.encoding import flow_phase
 from flowinfer.runtime.data.result import WHITE_PERCENTILE
 from flowinfer.runtime.steps.phases import SIGNAL_SHARE
+from flowinfer.runtime.system.spreadsheet import as_spreadsheet_text
 from flowinfer.train.evaluation.cases import SCORES, ScoredCase
 
 

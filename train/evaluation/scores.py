@@ -4,14 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flowinfer.runtime.data.encoding import flow_phase
-
 PEAK_PERCENTILE = 99
 """A frame's peak speed is this percentile, so that single voxels do not set it."""
-BRIGHT_SHARE = 0.25
-"""A voxel has signal above this share of the magnitude's 99th percentile."""
-MIN_SWING_RAD = 0.25
-"""A voxel is moving blood if its phase varies over the cycle by this much, and by twice as much as the median's."""
 
 
 @dataclass(frozen=True)
@@ -52,17 +46,3 @@ def flow_scores(velocity: np.ndarray, truth: np.ndarray) -> dict[str, float]:
         "CurveErr": float(np.linalg.norm(curve - true_curve) / np.linalg.norm(true_curve)),
         "TimeCorr": float(((swing * true_swing).sum(0) / spread.clip(1e-12)).mean()),
     }
-
-
-def moving_blood(images: np.ndarray) -> np.ndarray:
-    """Find the voxels with signal whose phase difference changes over the cycle, to stand in for a segmentation.
-
-    ``images`` is ``(V, T, ...)``; with one encoding, all voxels with signal count.
-    """
-    magnitude = np.abs(images).mean((0, 1))
-    bright = magnitude > BRIGHT_SHARE * np.percentile(magnitude, 99)
-    if len(images) == 1:
-        return bright
-    swing_rad = np.linalg.norm(flow_phase(images).std(1), axis=0)
-    usual_rad = float(np.median(swing_rad[bright])) if bright.any() else 0
-    return bright & (swing_rad > max(MIN_SWING_RAD, 2 * usual_rad))

@@ -12,11 +12,11 @@ from flowinfer.train.fitting.extension import changed_past, extended
 from flowinfer.train.models import build_model
 from flowinfer.train.recipe import DATA_KEYS, Recipe
 
-INHERITED_KEYS = {"method", "architecture", "scaling", "loss", "caution"}
+INHERITED_KEYS = {"method", "architecture", "scaling", "preparation", "loss", "caution"}
 CURRICULUM_ENDINGS = ("_from_step", "ramp_steps")
 """Loss options with these endings bring a term in gradually, which a trained model no longer needs."""
-MAX_INHERITED_HALO = 2
-"""Slabs are widened by at most this many planes for a model that looks along the readout, as each plane costs time."""
+PLANES_WITH_CONTEXT = 3
+"""A model that looks along the readout needs tiles this wide, so that one plane has both neighbours."""
 
 
 def first_checkpoint(recipe: Recipe, path: Path, steps: int | None = None) -> Checkpoint:
@@ -31,6 +31,8 @@ def first_checkpoint(recipe: Recipe, path: Path, steps: int | None = None) -> Ch
         recipe = _inheriting(recipe, source)
     elif source and path.exists():
         # A run that version 1 began keeps that version's defaults.
+        if "preparation" not in recipe.model_fields_set:
+            recipe = recipe.model_copy(update={"preparation": source.recipe.preparation})
         as_begun = version_1_architecture(recipe.method, recipe.architecture)
         if as_begun == source.recipe.architecture:
             recipe = recipe.model_copy(update={"architecture": as_begun})
@@ -40,9 +42,9 @@ def first_checkpoint(recipe: Recipe, path: Path, steps: int | None = None) -> Ch
 
 
 def _inheriting(recipe: Recipe, source: Checkpoint) -> Recipe:
-    inherited = source.recipe.model_dump(include=INHERITED_KEYS)
+    inherited = {name: getattr(source.recipe, name) for name in INHERITED_KEYS}
     loss = {name: value for name, value in inherited["loss"].items() if not name.endswith(CURRICULUM_ENDINGS)}
-    planes = 1 + min(source.model.readout_halo, MAX_INHERITED_HALO)
+    planes = PLANES_WITH_CONTEXT if source.model.readout_halo else 1
     phases = [phase.model_copy(update={"readout": max(phase.readout, planes)}) for phase in recipe.phases]
     return recipe.model_copy(update=inherited | {"loss": loss | recipe.loss, "phases": phases})
 
@@ -66,6 +68,8 @@ def _new(recipe: Recipe, source: Checkpoint | None) -> Checkpoint:
         raise FlowError("the recipe names no method; add --start-from CHECKPOINT")
     torch.manual_seed(recipe.seed)
     model = build_model(recipe.method, recipe.architecture)
+    if recipe.scaling not in model.scalings:
+        raise FlowError(f"the method '{recipe.method}' needs the scaling {' or '.join(model.scalings)}")
     if source:
         with explained(f"the recipe does not fit {recipe.start_from}, which is {source.recipe.method}", RuntimeError):
             if source.recipe.scaling != recipe.scaling:

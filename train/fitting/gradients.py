@@ -36,7 +36,7 @@ def batch_gradients(
     cores = max(1, core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     # Making examples takes a fifth of a step's time on the CPU, but holds a GPU up. One core means no worker at all.
     workers = cores - 1 if device.type == "cuda" else (cores + 2) // 4
-    # The slabs of a batch differ in shape, so on the CPU each has a thread, unless the model keeps running statistics.
+    # The tiles of a batch differ in shape, so on the CPU each has a thread, unless the model keeps running statistics.
     is_serial = device.type == "cuda" or bool(list(model.buffers()))
     at_once = 1 if is_serial else min(cores, max(phase.batch for phase in recipe.phases))
     torch.set_num_threads(max(1, (cores - workers) // at_once))

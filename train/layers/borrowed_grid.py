@@ -28,7 +28,7 @@ class Grid:
 
         in_use = (problem.weights.sum(0) > 0).to(problem.maps.dtype)
         placement = ((ky[:, :, :, None] == lines[:, None]).to(in_use.dtype) * in_use[:, :, :, None]).transpose(0, 1)
-        shape = (*placement.shape[:4], sampled.slabs)
+        shape = (*placement.shape[:4], sampled.tiles)
         samples = problem.samples.permute(2, 1, 3, 4, 0, 5, 7, 6).flatten(4)
         samples = (placement @ samples).reshape(*shape, sampled.readout, 2, sampled.coils)
         self.weights = (placement @ problem.weights.permute(2, 1, 3, 4, 0)).reshape(*shape, 1, 1, 1)

@@ -28,7 +28,7 @@ from flowinfer.train.unrolling.operators import Problem
 from flowinfer.train.unrolling.repeat import repeat
 
 PER_IMAGE = (1, 3, 4, 5)
-"""The axes of one slab's encoding, which is a problem of its own."""
+"""The axes of one tile's encoding, which is a problem of its own."""
 MAX_CONJUGACY = 2.0
 """At most this multiple of the last direction is kept, so that one odd gradient cannot steer many steps."""
 
@@ -67,7 +67,7 @@ class Model(Method):
     def solve_by_nmapg(
         self, problem: Problem, note_value: Callable[[float], None] = lambda value: None
     ) -> tuple[Tensor, float]:
-        """The images and the solver's last Lipschitz constant. All slabs and encodings share its steps.
+        """The images and the solver's last Lipschitz constant. All tiles and encodings share its steps.
 
         ``note_value`` is given f after each iteration.
         """
@@ -164,8 +164,8 @@ class Objective:
             kept = total(gradient * (gradient - last)) / total(last * last).clamp_min(1e-12)
             direction = kept.clamp(0.0, MAX_CONJUGACY) * direction - gradient
             curved, changes = sense.normal(direction), self._responses(direction)
-            # The rows of a response run over the slabs and encodings first.
-            count = sense.slabs * sense.encodings
+            # The rows of a response run over the tiles and encodings first.
+            count = sense.tiles * sense.encodings
             bending = [
                 (self._squares(change) * curvature).flatten(1).sum(1).reshape(count, -1)
                 for change, curvature in zip(changes, curvatures, strict=True)

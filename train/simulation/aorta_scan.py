@@ -76,7 +76,7 @@ def simulate_scan(protocol: Protocol, geometry: Geometry | None = None) -> tuple
     mask = sampling_mask(protocol.pattern, (protocol.encodings, frames, partitions, lines), protocol.rate, rng)
     require_memory(8 * int(mask.sum()) * coils * readout, "this simulation")
     aorta = Aorta(shape, geometry, protocol.peak_cm_s, rng)
-    maps = np.ascontiguousarray(np.moveaxis(surface_coils(coils, (readout, partitions, lines), rng), 0, -1))
+    maps = surface_coils(coils, shape, rng)
     encoding = _encoding(protocol, geometry)
     phase_per_cm_s, directions = np.vstack([np.zeros(3), encoding.rad_per_cm_s]), encoding.components
     coupling = (np.eye(coils) + 0.3 / coils**0.5 * complex_noise((coils, coils), rng)).astype(

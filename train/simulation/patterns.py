@@ -29,6 +29,22 @@ def sampling_mask(
     return np.broadcast_to(mask, shape).copy()
 
 
+def free_running_counts(shape: tuple[int, int, int, int], rate: float, rng: np.random.Generator) -> np.ndarray:
+    """Return how often each point ``(V, T, Z, Y)`` is read by a scan that runs on regardless of the heartbeat.
+
+    Its points fall into the frames by chance, with a density that sinks as a random power of the radius, as that of
+    Cartesian spirals and of variable-density patterns does.
+    """
+    encodings, frames, partitions, lines = shape
+    radius = np.hypot(*np.meshgrid(*((np.arange(n) - n // 2) / (n / 2) for n in (partitions, lines)), indexing="ij"))
+    density = (radius + rng.uniform(0.03, 0.4)) ** -rng.uniform(0.3, 2.2) * (radius <= rng.choice([1, 2]))
+    readouts = max(2, round(partitions * lines / rate))
+    draws = (encodings if rng.random() < 0.3 else 1, frames)
+    counts = rng.multinomial(readouts, density.ravel() / density.sum(), draws).reshape(*draws, partitions, lines)
+    counts[..., partitions // 2, lines // 2] += rng.poisson(rng.uniform(0, 0.1) * readouts + 0.5, draws)
+    return np.broadcast_to(counts, shape)
+
+
 def _near_centre(size: int, reach: int) -> np.ndarray:
     return np.abs(np.arange(size) - size // 2) <= reach
 

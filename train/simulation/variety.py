@@ -11,7 +11,7 @@ class Variety(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     readout: PositiveInt = 1
-    """Readout positions in a slab of a 3D scan."""
+    """Readout positions in a tile of a 3D scan."""
     frames: PositiveInt | None = None
     pattern: Pattern | None = Field(default=None, strict=False)
     rates: list[Annotated[float, Field(ge=1)]] | None = Field(default=None, min_length=1)
@@ -23,3 +23,5 @@ class Variety(BaseModel):
     """The most that inflow brightens a vessel of a 2D scan over the cycle."""
     share_dephased: float = Field(default=0.4, ge=0, le=1)
     """Of 2D planes whose dark voxels have a random phase in the flow encodings."""
+    share_troubled: float = Field(default=0.2, ge=0, le=1)
+    """How often each of these is drawn: fold-over, breathing, thin frames, and noise that differs between coils."""

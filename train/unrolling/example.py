@@ -11,7 +11,7 @@ IN_VESSEL = 0.4
 @dataclass(frozen=True)
 class Example:
     inputs: dict[str, Tensor]
-    """Those of the model contract, for one slab."""
+    """Those of the model contract, for one tile."""
     target: Tensor
     """Complex ``(V, T, X, Z, Y)``, in the model's units."""
     vessels: Tensor

@@ -1,13 +1,22 @@
 """Training losses. Images are complex ``(V, T, X, Z, Y)``, velocities ``(D, T, X, Z, Y)`` and masks ``(X, Z, Y)``."""
 
+import math
+
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, max_pool2d, pad
+from torch.nn.functional import avg_pool2d, max_pool2d
 
 from flowinfer.train.unrolling.example import IN_VESSEL
 from flowinfer.train.unrolling.ssim import ssim
 
 VESSEL_WEIGHT = 8.0
+PRODUCT_FLOOR = 0.02
+"""This bounds the gradient of a phase where the estimate has no signal."""
+PATCH = 9
+PATCH_STEP = 5
+"""Net flow is summed over squares of ``PATCH`` voxels, round every so many voxels of a vessel."""
+INTERVAL_90 = 1.645
+"""Nine in ten normal errors lie within this many standard errors."""
 SSIM_LEVEL_WEIGHTS = (0.0448, 0.2856, 0.3001)
 
 
@@ -50,49 +59,71 @@ def multiscale_ssim_loss(images: Tensor, target: Tensor, roi: Tensor) -> Tensor:
 
 
 def _phase_error(images: Tensor, target: Tensor) -> Tensor:
-    """Of each encoding against the reference. The floor bounds its gradient where the estimate has no signal."""
+    """Return the error of each encoding's phase against the reference."""
     product, true_product = (each[1:] * each[:1].conj() for each in (images, target))
     turn = product * true_product.sgn().conj()
-    return torch.atan2(turn.imag, turn.real + 0.02)
+    return torch.atan2(turn.imag, turn.real + PRODUCT_FLOOR)
+
+
+def _modulus(values: Tensor) -> Tensor:
+    """Return ``abs`` of complex values, several times faster, and smooth at zero."""
+    return (values.real.square() + values.imag.square() + 1e-10).sqrt()
 
 
 def flow_loss(images: Tensor, target: Tensor, vessels: Tensor, detail: float = 0) -> Tensor:
-    """The error of the images and of their differences to the reference, plus that of the velocity in vessels.
+    """Return the error of the images and of their differences to the reference, plus that of the velocity in vessels.
 
-    ``detail`` weighs what those hardly see: the direction of slow flow, and the magnitude of blood.
+    ``detail`` weighs what those hardly see: the direction of slow flow, the magnitude of blood, and a bias in speed.
     """
     weight = 1 + VESSEL_WEIGHT * vessels
     error = images - target
-    loss = weighted_mean(error.abs(), weight)
+    loss = weighted_mean(_modulus(error), weight)
     if len(images) == 1:
         return loss
-    loss = loss + 2 * weighted_mean((error[1:] - error[:1]).abs(), weight)
+    loss = loss + 2 * weighted_mean(_modulus(error[1:] - error[:1]), weight)
 
     inside = vessels > IN_VESSEL
     if not inside.any():
         return loss
-    true_phase = flow_phase(target[:, :, inside])
-    phase_error = _phase_error(images[:, :, inside], target[:, :, inside])
+    images, target, counts = images[:, :, inside], target[:, :, inside], vessels[inside].square()
+
+    def rms(values: Tensor) -> Tensor:
+        """Squares let the few systolic frames count as they do in a flow measurement."""
+        return (weighted_mean(values.square(), counts) + 1e-6).sqrt()
+
+    true_phase, phase_error = flow_phase(target), _phase_error(images, target)
     phase = true_phase + phase_error
-    speed, true_speed = length(phase), length(true_phase)
-    # Squared, so that the few systolic frames count as they do in a flow measurement.
-    speed_error = ((speed - true_speed).square().mean() + 1e-6).sqrt()
-    turned = phase / length(phase, 1e-3) - true_phase / length(true_phase, 1e-3)
-    magnitude_error = ((images[:, :, inside].abs() - target[:, :, inside].abs()).square().mean() + 1e-6).sqrt()
-    return (
-        loss + 0.5 * length(phase_error).mean() + speed_error + detail * (0.3 * length(turned).mean() + magnitude_error)
-    )
+    true_speed = length(true_phase)
+    speed_error = length(phase) - true_speed
+    turned = length(phase / length(phase, 1e-3) - true_phase / length(true_phase, 1e-3))
+    bias = weighted_mean(speed_error * true_speed, counts).abs() / rms(true_speed)
+    details = 0.3 * weighted_mean(turned, counts) + rms(_modulus(images) - _modulus(target)) + bias
+    return loss + 0.5 * weighted_mean(length(phase_error), counts) + rms(speed_error) + detail * details
 
 
 def net_flow_loss(images: Tensor, target: Tensor, vessels: Tensor) -> Tensor:
-    """The phase error summed over patches round vessels, in each frame and over the cycle.
+    """Return the phase error summed over patches round vessels, in each frame and over the cycle.
 
-    A small bias hardly shows in each voxel's error, yet it is what a flow measurement adds up.
+    A small bias hardly shows in each voxel's error, yet it is what a flow measurement adds up. The patches take in the
+    voxels beside a vessel, so that its flow does not leak into dark ones.
     """
     inside = (vessels > IN_VESSEL).flatten(0, 1)
     if len(images) == 1 or not inside.any():
         return images.new_zeros((), dtype=torch.float32)
-    near = max_pool2d(inside[None].float(), 5, 1, 2)
-    error = _phase_error(images, target).flatten(2, 3) * near
-    summed = avg_pool2d(pad(error, (4, 4, 4, 4)), 9, 1)[:, :, inside]
-    return 2 * length(summed).mean() + 8 * length(summed.mean(1)).mean()
+    near = max_pool2d(inside[None].float(), 5, 1, 2)[0] > 0
+    error = _phase_error(images.flatten(2, 3)[:, :, near], target.flatten(2, 3)[:, :, near])
+    in_patch = torch.cdist(near.nonzero().float(), inside.nonzero()[::PATCH_STEP].float(), p=math.inf) <= PATCH // 2
+    summed, counts = error @ in_patch.float() / PATCH**2, vessels.flatten(0, 1)[inside][::PATCH_STEP].square()
+    return 2 * weighted_mean(length(summed), counts) + 8 * weighted_mean(length(summed.mean(1)), counts)
+
+
+def error_bar_loss(error_rad: Tensor, images: Tensor, target: Tensor, vessels: Tensor) -> Tensor:
+    """Return how badly the standard errors ``(V - 1, T, X, Z, Y)`` of the flow phases fit their real errors.
+
+    This is the pinball loss of the 90% interval, on a log scale, so it is least if nine in ten lie within it.
+    """
+    if len(images) == 1:
+        return error_rad.sum()
+    true_error = (images[1:] * images[:1].conj() * target[1:].conj() * target[:1]).detach().angle().abs()
+    excess = ((true_error + 1e-3) / (INTERVAL_90 * error_rad + 1e-3)).log()
+    return weighted_mean(torch.maximum(0.9 * excess, -0.1 * excess), 0.05 + vessels)

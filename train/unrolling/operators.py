@@ -1,11 +1,12 @@
 """The forward model in PyTorch, as real matrix products that export to ONNX at any size.
 
-A transform over Z, with the coil maps folded into its matrix, is followed by one over Y onto the acquired lines
-only. ONNX's own DFT operator is far slower and has no GPU kernel.
+The coil images are transformed over Z, and then over Y onto the acquired lines only.
+ONNX's own DFT operator is far slower and has no GPU kernel.
 """
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,66 +14,91 @@ from torch import Tensor
 from flowinfer.train.unrolling.repeat import repeat
 
 
-def _centred_dft(size: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Real and imaginary part, each ``(size, size)``."""
-    period = torch.full((), size, dtype=torch.int64, device=like.device)
-    index = torch.arange(size, device=like.device) - size // 2
-    length = period.to(like.dtype)
+def _centred_dft(size: int, step: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the real and imaginary part ``(size, size / step)``, for voxels that each stand for ``step`` true ones."""
+    period = torch.full((), 2 * size, dtype=torch.int64, device=like.device)
+    frequency = torch.arange(size, device=like.device) - size // 2
+    half_voxels = 2 * (torch.arange((size + step - 1) // step, device=like.device) * step - size // 2) + step - 1
+    length = period.to(like.dtype) / 2
     # Reducing in integers keeps the angles exact at large sizes.
-    angle = torch.remainder(index[:, None] * index, period).to(like.dtype) * (-2 * math.pi / length)
-    return angle.cos() / length.sqrt(), angle.sin() / length.sqrt()
+    angle = torch.remainder(frequency[:, None] * half_voxels, period).to(like.dtype) * (-math.pi / length)
+    return angle.cos() * step / length.sqrt(), angle.sin() * step / length.sqrt()
 
 
-def _times_minus_i(values: Tensor) -> Tensor:
-    """For ``(..., 2, C)``."""
-    real, imag = values.chunk(2, -2)
-    return torch.cat([imag, -real], -2)
+def _as_real_matrix(real: Tensor, imag: Tensor) -> Tensor:
+    """Return ``(rows, 2, 2 columns)``, which takes all real parts and then all imaginary ones to each row's pair."""
+    return torch.stack([torch.cat([real, -imag], 1), torch.cat([imag, real], 1)], 1)
+
+
+def as_kspace(samples: Tensor) -> Tensor:
+    """Reorder the contract's ``samples`` to k-space ``(T, V, Z, M, B, X, 2, C)``."""
+    return samples.permute(2, 1, 3, 4, 0, 5, 7, 6)
+
+
+def by_slot(values: Tensor) -> Tensor:
+    """Reorder the contract's ``weights`` or ``noise`` so that they multiply k-space."""
+    return values.permute(2, 1, 3, 4, 0)[..., None, None, None]
+
+
+def central_rows(partitions: int, kept: int) -> slice:
+    """Return the ``kept`` rows round the centre of k-space."""
+    first = partitions // 2 - kept // 2
+    return slice(first, first + kept)
 
 
 class SampledSense:
-    """``W^(1/2) A`` for a batch of slabs, built from the inputs of the model contract.
+    """``W^(1/2) A`` for a batch of tiles, built from the inputs of the model contract.
 
     Images are ``(B, T, V, 2, X Z, Y)`` and k-space is ``(T, V, Z, M, B, X, 2, C)``; the axis of 2 is real, imaginary.
+    Without ``weights`` it is ``A`` alone. Where ``coarse_of`` gives the true ``(Z, Y)``, the maps and images have half
+    of that, and ``ky`` has only the ``central_rows``.
     """
 
-    def __init__(self, ky: Tensor, weights: Tensor, maps: Tensor) -> None:
-        self.slabs, self.readout, self.coils, self.partitions, self.lines, _ = maps.shape
+    def __init__(
+        self, ky: Tensor, weights: Tensor | None, maps: Tensor, coarse_of: tuple[int, int] | None = None
+    ) -> None:
+        self.tiles, self.readout, self.coils, self.partitions, self.lines, _ = maps.shape
         self.encodings, self.frames, _, self.slots = ky.shape
-        self.root_weights = weights.sqrt().permute(2, 1, 3, 4, 0)[..., None, None, None]
+        self._channels, self._rows = self.readout * self.coils, self.encodings * self.partitions
+        self.root_weights = None if weights is None else by_slot(weights.sqrt())
+        partitions, lines = coarse_of or (self.partitions, self.lines)
+        # A 2D scan has one partition, which cannot be halved.
+        step_z, step_y = (2 - 1 // partitions, 2) if coarse_of else (1, 1)
 
-        dft_real, dft_imag = (part[:, :, None] for part in _centred_dft(self.partitions, maps))
-        map_real, map_imag = maps.permute(5, 4, 0, 1, 3, 2)[..., None, :]
-        real, imag = map_real * dft_real - map_imag * dft_imag, map_real * dft_imag + map_imag * dft_real
-        blocks = torch.cat([torch.cat([real, imag], -1), torch.cat([-imag, real], -1)], 3)
-        self.z_matrix = blocks.reshape(-1, 2 * self.partitions, self.partitions * 2 * self.coils)
+        rows = central_rows(partitions, self.partitions)
+        along_z = _as_real_matrix(*(part[rows] for part in _centred_dft(partitions, step_z, maps)))
+        self._along_z = along_z.flatten(0, 1)
+        along_y = _as_real_matrix(*_centred_dft(lines, step_y, maps))
+        self._along_y = along_y[ky.transpose(0, 1).reshape(-1)].reshape(-1, self._rows, 2 * self.slots, 2 * self.lines)
+        real, imag = maps.permute(5, 0, 1, 2, 3, 4).flatten(4)[:, :, None, :, :, None].unbind(0)
+        self._by_real, self._by_imag = torch.cat([real, imag], 4), torch.cat([-imag, real], 4)
+        """``(B, 1, X, C, 2, Z Y)``: what a voxel's real and imaginary part give in each coil."""
 
-        table = torch.stack(_centred_dft(self.lines, maps), 1)
-        self.y_matrix = table[ky.transpose(0, 1).reshape(-1)].reshape(-1, 2 * self.slots, self.lines)
-
-    def weigh(self, samples: Tensor) -> Tensor:
-        """The contract's ``samples`` as weighted k-space."""
-        return samples.permute(2, 1, 3, 4, 0, 5, 7, 6) * self.root_weights
+    def weigh(self, kspace: Tensor) -> Tensor:
+        return kspace if self.root_weights is None else kspace * self.root_weights
 
     def forward(self, images: Tensor) -> Tensor:
-        planes = self.slabs * self.readout
-        # Reordering goes in steps that each move one axis, for which ONNX Runtime has fast kernels.
-        rows = images.reshape(self.slabs, -1, self.readout, self.partitions * self.lines).transpose(1, 2)
-        columns = rows.reshape(-1, self.lines).t().reshape(self.lines * planes, -1, 2 * self.partitions)
-        hybrid = (columns @ self.z_matrix).reshape(self.lines * planes, -1, 2 * self.coils)
-        hybrid = hybrid.transpose(0, 1).reshape(-1, self.lines, planes * 2 * self.coils)
-        by_real, by_imag = (self.y_matrix @ hybrid).reshape(-1, 2, planes, 2, self.coils).unbind(1)
-        kspace = by_real - _times_minus_i(by_imag)
-        return kspace.reshape(*self.root_weights.shape[:4], self.slabs, self.readout, 2, self.coils) * self.root_weights
+        """Return k-space. With ``T = 1`` the images stand for every frame."""
+        real, imag = images.reshape(self.tiles, -1, 2, self.readout, 1, 1, self.partitions * self.lines).unbind(2)
+        coil_images = (real * self._by_real + imag * self._by_imag).reshape(-1, 2 * self.partitions, self.lines)
+        hybrid = (self._along_z @ coil_images).reshape(self.tiles, -1, self._channels, self.partitions, 2 * self.lines)
+        hybrid = hybrid.permute(1, 3, 0, 2, 4).reshape(-1, self._rows, self.tiles * self._channels, 2 * self.lines)
+        kspace = (self._along_y @ hybrid.transpose(2, 3)).reshape(-1, 2, self.tiles * self.readout, self.coils)
+        slots = (self.frames, self.encodings, self.partitions, self.slots)
+        return self.weigh(kspace.transpose(1, 2).reshape(*slots, self.tiles, self.readout, 2, self.coils))
 
     def adjoint(self, kspace: Tensor) -> Tensor:
-        planes = self.slabs * self.readout
-        kspace = (kspace * self.root_weights).reshape(-1, planes, 2, self.coils)
-        parts = torch.stack([kspace, _times_minus_i(kspace)], 1).reshape(-1, 2 * self.slots, planes * 2 * self.coils)
-        hybrid = (self.y_matrix.transpose(1, 2) @ parts).reshape(-1, self.lines * planes, 2 * self.coils)
-        hybrid = hybrid.transpose(0, 1).reshape(self.lines * planes, -1, self.partitions * 2 * self.coils)
-        rows = (hybrid @ self.z_matrix.transpose(1, 2)).reshape(self.lines, -1).t()
-        images = rows.reshape(self.slabs, self.readout, -1, self.partitions * self.lines).transpose(1, 2)
-        return images.reshape(self.slabs, self.frames, self.encodings, 2, -1, self.lines)
+        kspace = self.weigh(kspace).reshape(-1, self.tiles * self.readout, 2, self.coils).transpose(1, 2)
+        hybrid = (
+            kspace.reshape(-1, self._rows, 2 * self.slots, self.tiles * self._channels).transpose(2, 3) @ self._along_y
+        )
+        hybrid = hybrid.reshape(-1, self.partitions, self.tiles, self._channels, 2 * self.lines).permute(2, 0, 3, 1, 4)
+        coil_images = self._along_z.t() @ hybrid.reshape(-1, 2 * self.partitions, self.lines)
+        voxels = self.partitions * self.lines
+        coil_images = coil_images.reshape(self.tiles, -1, self.readout, self.coils, 2, voxels)
+        parts = [(coil_images * by).reshape(-1, 2 * self.coils, voxels).sum(1) for by in (self._by_real, self._by_imag)]
+        parts = [part.reshape(self.tiles, self.frames, self.encodings, 1, -1, self.lines) for part in parts]
+        return torch.cat(parts, 3)
 
     def normal(self, images: Tensor) -> Tensor:
         return self.adjoint(self.forward(images))
@@ -88,12 +114,29 @@ class Problem:
     The papers' methods apply their priors to the images less ``start``. With the papers' own scalings that is 0.
     """
 
-    def __init__(self, samples: Tensor, ky: Tensor, weights: Tensor, maps: Tensor, start: Tensor, rate: Tensor) -> None:
+    def __init__(
+        self,
+        samples: Tensor,
+        ky: Tensor,
+        weights: Tensor,
+        maps: Tensor,
+        start: Tensor,
+        rate: Tensor,
+        noise: Tensor | None = None,
+    ) -> None:
         self.samples, self.ky, self.weights, self.maps, self.rate = samples, ky, weights, maps, rate
-        self.sense = SampledSense(ky, weights, maps)
-        self.data = self.sense.weigh(samples)
+        self.static, self.noise = start, noise
         still = start.permute(0, 1, 5, 2, 3, 4).flatten(3, 4)[:, None]
-        self.start = still.expand(-1, self.sense.frames, -1, -1, -1, -1)
+        self.start = still.expand(-1, ky.shape[1], -1, -1, -1, -1)
+
+    @cached_property
+    def sense(self) -> SampledSense:
+        return SampledSense(self.ky, self.weights, self.maps)
+
+    @cached_property
+    def data(self) -> Tensor:
+        """The samples as weighted k-space."""
+        return self.sense.weigh(as_kspace(self.samples))
 
     def gradient(self, images: Tensor) -> Tensor:
         """Of ``|A x - y|^2 / 2``."""
@@ -105,15 +148,15 @@ class Problem:
 
     def as_volumes(self, images: Tensor) -> Tensor:
         """``(B, T, V, 2, X, Z, Y)``; ``flatten(4, 5)`` undoes it."""
-        sense = self.sense
-        return images.reshape(sense.slabs, sense.frames, -1, 2, sense.readout, sense.partitions, sense.lines)
+        tiles, readout, _, partitions, lines, _ = self.maps.shape
+        return images.reshape(tiles, self.ky.shape[1], -1, images.shape[3], readout, partitions, lines)
 
     def as_output(self, images: Tensor) -> Tensor:
         """The contract's ``(B, V, T, X, Z, Y, 2)``."""
         return self.as_volumes(images).permute(0, 2, 1, 4, 5, 6, 3)
 
     def as_complex(self, images: Tensor) -> Tensor:
-        """The first slab as complex ``(V, T, X, Z, Y)``, for losses."""
+        """The first tile as complex ``(V, T, X, Z, Y)``, for losses."""
         return torch.view_as_complex(self.as_output(images)[0].contiguous())
 
 

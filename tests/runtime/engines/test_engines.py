@@ -2,6 +2,7 @@
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,8 +19,12 @@ from flowinfer.runtime.engines.contract import INPUT_AXES, OUTPUT_AXES
 from flowinfer.runtime.engines.model import OnnxModel, has_gpu, load_model
 from flowinfer.runtime.engines.profiles import default_profiles, profile_for
 from flowinfer.runtime.engines.tensorrt import TensorRtEngine
+from flowinfer.runtime.solve.learned import Learned
+from flowinfer.runtime.system.machine import core_count
+
+PLANEWISE = str(Path(__file__).parents[2] / "released" / "models" / "default.onnx")
+"""A model whose planes can go in batches."""
 from flowinfer.runtime.solve.preparation import select_encodings
-from flowinfer.runtime.solve.solvers import Learned
 
 
 class FakeCuda:
@@ -75,7 +80,7 @@ class FakeContext:
 
     def get_tensor_shape(self, name):
         sizes = sizes_of({name: SimpleNamespace(shape=shape) for name, shape in self.shapes.items()})
-        return [sizes.get(axis, axis) for axis in OUTPUT_AXES]
+        return [sizes.get(axis, axis) for axis in (*OUTPUT_AXES, 3 if "noise" in self.shapes else 2)]
 
     def update_device_memory_size_for_shapes(self):
         return 64
@@ -91,8 +96,8 @@ class FakeContext:
         def compute():
             inputs = {name: view(name, shape) for name, shape in self.shapes.items()}
             self.batches.append(len(inputs["samples"]))
-            images = self.gain * load_model("default").engine("cpu").run(inputs)
-            view("images", self.get_tensor_shape("images")).view(np.complex64)[..., 0] = images
+            images = self.gain * load_model("default" if "noise" in inputs else PLANEWISE).engine("cpu").run(inputs)
+            view("images", self.get_tensor_shape("images"))[...] = images
 
         self.cuda.streams[stream].append(compute)
         return True
@@ -114,7 +119,7 @@ def fake(monkeypatch, tmp_path):
         Runtime=lambda _: SimpleNamespace(deserialize_cuda_engine=lambda plan: engine),
         ExecutionContextAllocationStrategy=SimpleNamespace(USER_MANAGED=2),
     )
-    state.model = lambda: OnnxModel(load_model("default").graph, "default")
+    state.model = lambda name="default": OnnxModel(load_model(name).graph, "default")
 
     def no_provider(*_):
         raise FlowError("no provider")
@@ -128,12 +133,19 @@ def fake(monkeypatch, tmp_path):
     return state
 
 
-def test_slabs_go_in_batches_and_buffers_are_reused(fake, scan, result):
-    model = fake.model()
+def test_the_errors_come_back_with_the_images(fake, scan, result):
+    on_device = reconstruct(scan, model=fake.model())
+    assert on_device.solution.engine == "tensorrt"
+    assert_same_flow(on_device, result, 0.05)
+    np.testing.assert_allclose(on_device.velocity_error_cm_s, result.velocity_error_cm_s, rtol=1e-3)
+
+
+def test_tiles_go_in_batches_and_buffers_are_reused(fake, scan):
+    model, result = fake.model(PLANEWISE), reconstruct(scan, model=PLANEWISE, engine="cpu")
     batched = reconstruct(scan, model=model)
     assert batched.attributes["engine"] == "tensorrt"
     assert_same_flow(batched, result, 0.05)
-    assert max(fake.batches) > 1 or len(fake.batches) == 5  # With four cores or more, each takes one of four planes.
+    assert max(fake.batches) == max(1, 4 // core_count())  # The cores share the four planes.
     engine, allocations = model.engine("tensorrt"), fake.cuda.allocations
     assert isinstance(engine, TensorRtEngine)
     with ThreadPoolExecutor(4) as pool:
@@ -181,7 +193,12 @@ def test_the_default_profiles_hold_the_challenges_cases(name, sizes):
     sampling = Sampling.from_mask(np.broadcast_to(np.arange(lines) % 10 == 0, (4, frames, partitions, lines)))
     asked = []
     engine = SimpleNamespace(name="cpu", batch_size=lambda sizes, _: asked.append(sizes) or 1)
-    Learned(sampling, readout, 10, SimpleNamespace(name=name, sha256="", info=model.info, engine=lambda _: engine))
+    Learned(
+        sampling,
+        readout,
+        10,
+        SimpleNamespace(name=name, sha256="", info=model.info, self_check=None, engine=lambda _: engine),
+    )
     assert profile_for(default_profiles(model.info), asked[0]) == (partitions == 1)
 
 

@@ -7,22 +7,27 @@ import pytest
 from support import assert_same_flow, edited, simulate
 
 from flowinfer.runtime import FlowError, reconstruct
+from flowinfer.runtime.data.fourier import resize_centred
 from flowinfer.runtime.data.readouts import Readouts
+from flowinfer.runtime.data.sampling import Sampling
+from flowinfer.runtime.engines.contract import CONSTANTS
 from flowinfer.runtime.engines.model import load_model
 from flowinfer.runtime.solve import tiles
 from flowinfer.runtime.solve.coil_maps import estimate_maps
-from flowinfer.runtime.solve.solvers import Learned
+from flowinfer.runtime.solve.learned import Learned
 from flowinfer.train.evaluation.scores import score_velocity
 from flowinfer.train.simulation.patterns import sampling_mask
 from flowinfer.train.simulation.protocol import Pattern
-from flowinfer.train.simulation.random_scan import extreme_slab, simulate_slab
+from flowinfer.train.simulation.random_scan import extreme_tile, simulate_tile
 
 SLAB = {"matrix": (4, 56, 18), "frames": 14, "coils": 10}
 SLICE = {"matrix": (64, 56, 1), "frames": 14, "coils": 10, "encodings": 2}
 
 
 def solve(samples, sampling):
-    return Learned(sampling, *samples.shape[:2], load_model("default")).solve([(samples, None)])[0]
+    solver = Learned(sampling, samples.shape[2], samples.shape[1], load_model("default"))
+    ((estimate, fit),) = solver.solve([(samples, estimate_maps(samples, sampling, solver.constants)(slice(None)))])
+    return estimate.images, fit
 
 
 def assert_accurate(result, truth, limit):
@@ -124,30 +129,34 @@ def test_maps_are_found_through_a_centre_with_holes():
     rng = np.random.default_rng(0)
     mask = sampling_mask(Pattern.KT_GAUSSIAN, (4, 16, 36, 96), 50, rng)
     assert not mask.any((0, 1))[14:23, 44:53].all()
-    slab = simulate_slab(mask, 1, 10, 25, rng)
-    agreement = np.abs((estimate_maps(slab.samples, slab.sampling).conj() * slab.maps).sum(1))
-    assert np.average(agreement, weights=np.abs(slab.images[0, 0]) ** 2) > 0.995
+    tile = simulate_tile(Sampling.from_mask(mask), 1, 10, 25, rng)
+    maps = resize_centred(estimate_maps(tile.samples, tile.sampling, CONSTANTS)(slice(None)), (36, 96), (1, 2))
+    agreement = np.abs((maps.conj() * tile.maps).sum(0))
+    assert np.average(agreement, weights=np.abs(tile.images[0, 0]) ** 2) > 0.995
 
 
 def test_an_empty_plane_stays_empty():
-    slab = simulate_slab(np.random.default_rng(0).random((4, 5, 6, 9)) < 0.3, 1, 3, 0, np.random.default_rng(0))
-    images, fit = solve(0 * slab.samples, slab.sampling)
+    tile = simulate_tile(
+        Sampling.from_mask(np.random.default_rng(0).random((4, 5, 6, 9)) < 0.3), 1, 3, 0, np.random.default_rng(0)
+    )
+    images, fit = solve(0 * tile.samples, tile.sampling)
     assert fit.is_sound
     assert not images.any()
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_extreme_inputs_stay_bounded(seed):
-    slab = extreme_slab(np.random.default_rng(seed))
-    images, fit = solve(slab.samples, slab.sampling)
+    tile = extreme_tile(np.random.default_rng(seed))
+    images, fit = solve(tile.samples, tile.sampling)
     assert fit.residual <= 1.5 * fit.data
-    assert np.abs(images).max() <= 20 * np.abs(slab.samples).max()
+    assert np.abs(images).max() <= 20 * np.abs(tile.samples).max()
 
 
 @pytest.mark.parametrize("factor", [-1.0, 3.0, 1e30, float("nan")])
 def test_the_residual_check_stops_a_faulty_model(factor, scan, monkeypatch):
     engine = load_model("default").engine("cpu")
     sound = engine.run
+    reconstruct(scan, engine="cpu")  # The self-check, which would catch the fault first, runs only once.
     monkeypatch.setattr(engine, "run", lambda *arguments: sound(*arguments) * np.float32(factor))
     with pytest.raises(FlowError, match="does not explain the data"):
         reconstruct(scan, engine="cpu")
@@ -168,5 +177,7 @@ def test_sampling_sparser_than_in_training_is_reported(choices, message):
 def test_planes_of_air_pass_the_check_even_with_one_coil():
     rng = np.random.default_rng(0)
     for coils in (1, 2, 8):
-        slab = simulate_slab(sampling_mask(Pattern.KT_GAUSSIAN, (4, 6, 12, 40), 20, rng), 1, coils, 0, rng)
-        assert solve(slab.samples, slab.sampling)[1].is_sound
+        tile = simulate_tile(
+            Sampling.from_mask(sampling_mask(Pattern.KT_GAUSSIAN, (4, 6, 12, 40), 20, rng)), 1, coils, 0, rng
+        )
+        assert solve(tile.samples, tile.sampling)[1].is_sound

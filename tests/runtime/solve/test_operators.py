@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from flowinfer.runtime.data.fourier import resize_centred, to_image, to_kspace
 from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.solve.sense import Sense, normalise_maps
-from flowinfer.runtime.solve.solvers import CG_DAMPING, cg_sense
-from flowinfer.train.models.default import data_step
-from flowinfer.train.unrolling.operators import SampledSense
+from flowinfer.runtime.solve.solvers import CG_DAMPING, CgSense
+from flowinfer.train.models.planewise import data_step
+from flowinfer.train.unrolling.operators import SampledSense, as_kspace
 
 SIZES = st.tuples(*(st.integers(1, top) for top in (3, 4, 3, 6, 9, 4)))
 """V, T, X, Z, Y, C."""
@@ -27,17 +27,19 @@ def problem(sizes):
     mask = rng.random((encodings, frames, partitions, lines)) < 0.4
     mask[0, 0, 0, 0] = True
     sampling = Sampling.from_mask(mask)
-    images, maps = normal(encodings, frames, readout, partitions, lines), normal(readout, coils, partitions, lines)
-    return images, maps, sampling, normal(readout, coils, mask.sum())
+    images, maps = normal(encodings, frames, partitions, lines, readout), normal(coils, partitions, lines, readout)
+    return images, maps, sampling, normal(mask.sum(), coils, readout)
 
 
 def by_definition(images, maps, sampling):
-    def dft(size):
-        index = np.arange(size) - size // 2
-        return np.exp(-2j * np.pi * np.outer(index, index) / size) / size**0.5
+    def dft(size, voxels):
+        return (
+            np.exp(-2j * np.pi * np.outer(np.arange(size) - size // 2, np.arange(voxels) - voxels // 2) / size)
+            / size**0.5
+        )
 
-    kspace = np.einsum("az,by,xczy,vtxzy->xcvtab", *map(dft, maps.shape[2:]), maps, images, optimize=True)
-    return kspace[:, :, sampling.mask]
+    transforms = map(dft, sampling.shape[2:], maps.shape[1:3])
+    return np.einsum("az,by,czyx,vtzyx->vtabcx", *transforms, maps, images, optimize=True)[sampling.mask]
 
 
 def pairs(values):
@@ -47,13 +49,15 @@ def pairs(values):
 def torch_operator(images, maps, sampling):
     weights = sampling.pack(np.linspace(0.2, 1, len(sampling.index)))
     sense = SampledSense(
-        torch.from_numpy(sampling.pack(sampling.coordinates[3])), torch.from_numpy(weights)[None], pairs(maps)
+        torch.from_numpy(sampling.pack(sampling.coordinates[3])),
+        torch.from_numpy(weights)[None],
+        pairs(np.moveaxis(maps, 3, 0)),
     )
-    return sense, pairs(images).permute(0, 2, 1, 6, 3, 4, 5).flatten(4, 5)
+    return sense, pairs(images).permute(0, 2, 1, 6, 5, 3, 4).flatten(4, 5)
 
 
 def torch_kspace(sense, samples, sampling):
-    return sense.weigh(pairs(sampling.pack(samples.transpose(2, 0, 1))))
+    return sense.weigh(as_kspace(pairs(sampling.pack(samples.swapaxes(1, 2)))))
 
 
 @given(SIZES)
@@ -88,11 +92,23 @@ def test_data_step_never_raises_a_frames_residual(sizes, log_variance, relaxatio
 @given(SIZES)
 def test_pooling_sums_each_point_over_frames(sizes):
     _, _, sampling, samples = problem(sizes)
-    grid = np.zeros((*samples.shape[:2], *sampling.shape), complex)
-    grid[:, :, sampling.mask] = samples
-    sums, counts = sampling.sum_over_frames(samples)
-    np.testing.assert_allclose(sums, np.moveaxis(grid.sum(3), 2, 0), atol=1e-12)
-    np.testing.assert_array_equal(counts, sampling.mask.sum(1))
+    repeats = 1 + np.arange(sampling.mask.size, dtype=np.float32).reshape(sampling.shape) % 3
+    grid = np.zeros((*sampling.shape, *samples.shape[1:]), complex)
+    grid[sampling.mask] = samples
+    sums, counts = Sampling(sampling.shape, sampling.index, repeats[sampling.mask]).sum_over_frames(samples)
+    np.testing.assert_allclose(sums, (repeats[..., None, None] * grid).sum(1), atol=1e-12)
+    np.testing.assert_array_equal(counts, (repeats * sampling.mask).sum(1))
+
+
+@given(SIZES, st.integers(0, 2), st.integers(0, 4))
+def test_maps_wider_than_the_field_of_view_fold_the_body_in(sizes, beyond_z, beyond_y):
+    _, _, sampling, samples = problem(sizes)
+    images, maps, _, _ = problem((*sizes[:3], sizes[3] + 2 * beyond_z, sizes[4] + 2 * beyond_y, sizes[5]))
+    sense = Sense(maps, sampling.shape[2:])
+    np.testing.assert_allclose(sense.forward(images, sampling), by_definition(images, maps, sampling), atol=1e-10)
+    assert np.vdot(sense.forward(images, sampling), samples) == pytest.approx(
+        np.vdot(images, sense.adjoint(samples, sampling))
+    )
 
 
 @given(st.integers(1, 9), st.integers(1, 9))
@@ -109,4 +125,5 @@ def test_cg_sense_gives_the_damped_least_squares_solution():
     matrix = np.stack([by_definition(unit.reshape(images.shape), maps, sampling).ravel() for unit in np.eye(60)], 1)
     normal = matrix.conj().T @ matrix + CG_DAMPING / 2 * np.eye(60)
     expected = np.linalg.solve(normal, matrix.conj().T @ samples.ravel())
-    np.testing.assert_allclose(cg_sense(samples, maps, sampling).ravel(), expected, atol=1e-4)
+    ((estimate, _),) = CgSense(sampling, 1, 8).solve([(samples, maps)])
+    np.testing.assert_allclose(estimate.images.ravel(), expected, atol=1e-4)

@@ -5,11 +5,12 @@ import pytest
 import torch
 from support import simulate
 
+from flowinfer.runtime.data.encoding import flow_phase
 from flowinfer.runtime.readers.mrd_hdf5 import write_hdf5
 from flowinfer.train.checkpoints.checkpoint import load_checkpoint
 from flowinfer.train.data.batches import Batches
 from flowinfer.train.data.training_data import TrainingData
-from flowinfer.train.evaluation.scores import flow_phase, score_velocity
+from flowinfer.train.evaluation.scores import score_velocity
 from flowinfer.train.fitting.beginning import first_checkpoint
 from flowinfer.train.fitting.loop import train
 from flowinfer.train.recipe import Recipe
@@ -20,7 +21,13 @@ pytestmark = pytest.mark.usefixtures("one_core")
 PHANTOM = {"matrix": (2, 24, 10), "frames": 4, "coils": 4, "thin": True}
 SMALL_VN = {"stages": 2, "filters": 2, "reach": 1, "rate_knots": 2}
 METHODS = {
-    "default": {"architecture": {"stages": 2, "width": 8}, "learning_rate": 3e-3, "matrix_learning_rate": 2e-2},
+    "volumetric": {
+        "architecture": {"coarse_stages": 1, "fine_stages": 1, "width": 8},
+        "scaling": "static-noise",
+        "learning_rate": 1e-2,
+        "matrix_learning_rate": 2e-2,
+    },
+    "planewise": {"architecture": {"stages": 2, "width": 8}, "learning_rate": 3e-3, "matrix_learning_rate": 2e-2},
     "clear": {
         "architecture": {"iterations": 3, "training_iterations": 3, "max_beta": 25},
         "learning_rate": 0.1,
@@ -96,11 +103,17 @@ def test_training_lowers_the_image_error_of_modl_whose_loss_ignores_velocity(sca
     assert supervised("modl", scans, tmp_path)[0] < 0.7
 
 
-@pytest.mark.parametrize("name", ["default", "clear", "flowmodl", "jssl", "cmag"])
+@pytest.mark.parametrize("name", ["volumetric", "planewise", "clear", "flowmodl", "jssl", "cmag"])
 def test_self_supervision_alone_learns_to_predict_withheld_samples(name, scans, tmp_path):
     ours, held_out = ([str(scans / f"undersampled-{seed}.h5")] for seed in (0, 1))
     *models, examples = before_and_after(
-        name, tmp_path, 15, scaling="rms", data=[], self_supervised_data=ours, validation_data=held_out
+        name,
+        tmp_path,
+        15,
+        scaling=METHODS[name].get("scaling", "rms"),
+        data=[],
+        self_supervised_data=ours,
+        validation_data=held_out,
     )
     with torch.no_grad():
         before, after = (np.mean([model.self_supervised_loss(each) for each in examples]) for model in models)

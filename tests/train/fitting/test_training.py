@@ -187,15 +187,15 @@ def test_jssls_paper_recipe_cuts_and_clips_as_its_authors_do():
     assert (recipe.plateau_on, recipe.clip) == ("training", "sum")
 
 
-def test_wild_weights_cannot_make_the_model_diverge():
+def test_wild_weights_cannot_make_the_planewise_model_diverge():
     torch.manual_seed(0)
-    model = build_model("default", {}).eval()
-    _, arrays = next(parity_inputs(load_checkpoint("default").info()))
+    model = build_model("planewise", {}).eval()
+    _, arrays = next(parity_inputs(load_checkpoint("jssl").info()))
     inputs = {name: torch.from_numpy(values) for name, values in arrays.items()}
     with torch.no_grad():
         for values in model.parameters():
             values.normal_()
-        assert model(**inputs).abs().max() < 1e3
+        assert model(*inputs.values()).abs().max() < 1e3
 
 
 @pytest.mark.parametrize("contents", [b"", b"no checkpoint", pickle.dumps(print, 2)])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from small_slabs import small_slab
+from small_tiles import small_tile
 from torch.autograd import gradcheck
 
 from flowinfer.train.data.batches import make_example
@@ -37,7 +37,7 @@ def check_linear_pair(forward, adjoint, values):
 
 @pytest.fixture(params=[(2, 5), (2, 6), (7, 1)], ids=["odd", "even", "2D"])
 def problem(request):
-    inputs = make_example(small_slab(2, *request.param, rate=3), "static-image", [0, 1]).inputs
+    inputs = make_example(small_tile(2, *request.param, rate=3), "static-image", [0, 1]).inputs
     return Problem(**{name: each.double() if each.is_floating_point() else each for name, each in inputs.items()})
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from small_slabs import dense, small_slab
+from small_tiles import dense, small_tile
 from support import simulate
 
 from flowinfer.runtime import reconstruct
@@ -32,22 +32,20 @@ SLAB = {"matrix": (3, 48, 16), "frames": 12, "coils": 10, "rate": 10, "thin": Tr
 
 
 @pytest.mark.parametrize(
-    ("method", "wrapper", "slab"),
+    ("method", "wrapper", "tile"),
     [
-        ("jssl", "state_dict", small_slab()),
-        ("flowmodl", None, small_slab()),
-        ("cmag", "model_state_dict", small_slab(2, 8, 1, 6, Pattern.INTERLEAVED)),
+        ("jssl", "state_dict", small_tile()),
+        ("flowmodl", None, small_tile()),
+        ("cmag", "model_state_dict", small_tile(2, 8, 1, 6, Pattern.INTERLEAVED)),
     ],
 )
-def test_an_imported_checkpoint_follows_the_authors_equations(method, wrapper, slab, tmp_path):
+def test_an_imported_checkpoint_follows_the_authors_equations(method, wrapper, tile, tmp_path):
     torch.manual_seed(0)
-    weights, (kspace, mask, maps, rate) = paper_equations.Weights(), dense(slab)
+    weights, (kspace, mask, maps, rate) = paper_equations.Weights(), dense(tile)
     expected = getattr(paper_equations, method)(weights, kspace, mask, maps, rate).numpy()
     torch.save({wrapper: dict(weights)} if wrapper else dict(weights), tmp_path / "theirs.pt")
     checkpoint = load_checkpoint(tmp_path / "theirs.pt")
-    example = make_example(
-        replace(slab, images=np.moveaxis(expected, 4, 2)), checkpoint.recipe.scaling, range(len(kspace))
-    )
+    example = make_example(replace(tile, images=expected), checkpoint.recipe.scaling, range(len(kspace)))
     with torch.no_grad():
         assert (checkpoint.model.estimate(example) - example.target).norm() < 1e-4 * example.target.norm()
 
@@ -55,13 +53,13 @@ def test_an_imported_checkpoint_follows_the_authors_equations(method, wrapper, s
 @pytest.mark.parametrize("imported", [True, False])
 def test_clears_objective_and_its_analytic_gradient(imported, tmp_path):
     torch.manual_seed(0)
-    slab, weights = small_slab(1), paper_equations.Weights()
-    problem = Problem(**make_example(slab, "rms-per-encoding", [0]).inputs)
+    tile, weights = small_tile(1), paper_equations.Weights()
+    problem = Problem(**make_example(tile, "rms-per-encoding", [0]).inputs)
     images = (problem.first_images() + 0.05 * torch.randn(problem.start.shape)).requires_grad_()
     model = build_model("clear", {})
     if imported:
-        kspace, *rest = dense(slab)
-        kspace = kspace / np.sqrt(np.square(np.abs(slab.samples)).mean())
+        kspace, *rest = dense(tile)
+        kspace = kspace / np.sqrt(np.square(np.abs(tile.samples)).mean())
         expected = paper_equations.clear_objective(weights, problem.as_complex(images).movedim(2, 4), kspace, *rest)
         torch.save({"regularizer_state": dict(weights)}, tmp_path / "theirs.pt")
         model = load_checkpoint(tmp_path / "theirs.pt").model
@@ -75,7 +73,7 @@ def test_clears_objective_and_its_analytic_gradient(imported, tmp_path):
 
 
 def test_clears_two_solvers_reach_the_same_minimum():
-    problem = Problem(**make_example(small_slab(1, 2, rate=3), "static-image", [0]).inputs)
+    problem = Problem(**make_example(small_tile(1, 2, rate=3), "static-image", [0]).inputs)
     model = load_checkpoint("clear").model
     with torch.no_grad():
         objective = Objective(model, problem)
@@ -128,11 +126,11 @@ def test_each_smoothing_gives_the_gradient_of_its_magnitude_term(smoothing, smoo
 
 
 def test_every_variant_of_cmag_trains_and_differs():
-    slab = small_slab(2, 7, 1, 4, Pattern.REAL_TIME)
+    tile = small_tile(2, 7, 1, 4, Pattern.REAL_TIME)
     withheld = withheld_points(
-        slab.sampling, SelfSupervision(withheld_share=0.4, kept_radius=2), np.random.default_rng(0)
+        tile.sampling, SelfSupervision(withheld_share=0.4, kept_radius=2), np.random.default_rng(0)
     )
-    labelled, unlabelled = make_example(slab, "peak", [0, 1]), make_example(slab, "peak", [0, 1], withheld)
+    labelled, unlabelled = make_example(tile, "peak", [0, 1]), make_example(tile, "peak", [0, 1], withheld)
     variants = [{}, *({"momentum": name} for name in ("polyak", "none", "adam")), {"smoothing": "log-exp"}]
     variants += [{"splitting": "vsqp"}, {"splitting": "pgd"}, {"magnitudes": "oracle"}, {"magnitudes": "none"}]
     losses = set()
@@ -146,7 +144,7 @@ def test_every_variant_of_cmag_trains_and_differs():
 
 
 def test_checkpointing_leaves_flowmodls_gradients_alone():
-    example, gradients = make_example(small_slab(), "rms", range(4)), []
+    example, gradients = make_example(small_tile(), "rms", range(4)), []
     for checkpointing in (False, True):
         torch.manual_seed(0)
         model = build_model("flowmodl", {"cascades": 2, "width": 4, "cg_steps": 2, "checkpointing": checkpointing})
@@ -222,7 +220,7 @@ def test_cmag_runs_on_3d_scans_and_says_that_it_is_not_trained_for_them(scan):
 
 @given(st.integers(1, 200), st.integers(1, 5), st.integers(10**6, 10**10))
 def test_tiles_cover_the_readout_once_and_keep_their_halo(readout, halo, plane_bytes):
-    cut = tiles.slabs_with_halo(readout, halo, plane_bytes)
+    cut = tiles.tiles_with_halo(readout, halo, plane_bytes, 48)
     assert [x for tile in cut for x in range(readout)[tile.kept]] == list(range(readout))
     assert len({tile.width for tile in cut}) == 1
     for tile in cut:
@@ -230,7 +228,7 @@ def test_tiles_cover_the_readout_once_and_keep_their_halo(readout, halo, plane_b
         assert readout >= tile.read.stop >= min(readout, tile.kept.stop + halo)
 
 
-def test_tiles_and_windows_give_nearly_the_whole_slabs_images(monkeypatch):
+def test_tiles_and_windows_give_nearly_the_whole_tiles_images(monkeypatch):
     scan, truth = simulate(matrix=(15, 24, 8), frames=6, rate=5, encodings=2)
     whole = reconstruct(scan, model="jssl", coil_maps=truth.maps).images
     monkeypatch.setattr(tiles, "TILE_BYTES", 1)

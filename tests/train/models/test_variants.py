@@ -9,7 +9,7 @@ import paper_equations
 import pytest
 import torch
 from matplotlib.figure import Figure
-from small_slabs import dense, small_slab
+from small_tiles import dense, small_tile
 from support import assert_refused, run
 
 from flowinfer.export import clear_plot
@@ -49,14 +49,14 @@ def test_a_clear_checkpoint_of_release_0_1_0_keeps_that_releases_scales():
 @pytest.mark.parametrize("switch", ["conditioned", "momentum", "refine_maps"])
 def test_each_ablation_of_jssl_follows_the_authors_equations(switch, tmp_path):
     torch.manual_seed(0)
-    slab, weights = small_slab(), paper_equations.Weights()
-    expected = paper_equations.jssl(weights, *dense(slab), **{switch: False}).numpy()
+    tile, weights = small_tile(), paper_equations.Weights()
+    expected = paper_equations.jssl(weights, *dense(tile), **{switch: False}).numpy()
     torch.save(dict(weights), tmp_path / "theirs.pt")
     imported = load_checkpoint(tmp_path / "theirs.pt")
     # Their checkpoints show by their tensors whether the other two are off.
     model = build_model("jssl", imported.recipe.architecture | {"momentum": switch != "momentum"})
     model.load_state_dict(imported.model.state_dict())
-    example = make_example(replace(slab, images=np.moveaxis(expected, 4, 2)), imported.recipe.scaling, range(4))
+    example = make_example(replace(tile, images=expected), imported.recipe.scaling, range(4))
     with torch.no_grad():
         assert (model.estimate(example) - example.target).norm() < 1e-4 * example.target.norm()
 
@@ -75,7 +75,7 @@ def test_an_ablation_starts_from_the_same_other_weights(method, architecture, sw
 
 
 def test_conventional_pgd_is_one_gradient_step_from_the_denoised_images():
-    problem = Problem(**make_example(small_slab(2, 8, 1, 6, Pattern.INTERLEAVED), "peak", [0]).inputs)
+    problem = Problem(**make_example(small_tile(2, 8, 1, 6, Pattern.INTERLEAVED), "peak", [0]).inputs)
     model = seeded("cmag", SMALL_CMAG | {"splitting": "pgd", "magnitudes": "none"})
     with torch.no_grad():
         first = problem.first_images()
@@ -93,7 +93,7 @@ def test_a_pgd_checkpoint_of_release_0_1_0_keeps_its_ten_steps(tmp_path):
 
 
 def test_cmags_baseline_can_differ_in_the_magnitude_term_alone():
-    example = make_example(small_slab(2, 8, 1, 6, Pattern.INTERLEAVED), "peak", [0])
+    example = make_example(small_tile(2, 8, 1, 6, Pattern.INTERLEAVED), "peak", [0])
     whole, baseline = (
         seeded("cmag", SMALL_CMAG | each) for each in ({}, {"magnitudes": "none", "baseline_by_cg": False})
     )

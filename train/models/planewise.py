@@ -1,4 +1,4 @@
-"""The default model: an unrolled network that steers classical operations, voxel by voxel.
+"""The default model of release 0.1.0, which solves each plane on its own by steering classical operations.
 
 Each stage looks at the images and the data gradient, and then
 
@@ -15,6 +15,7 @@ Images are ``(B, T, V, 2, H, Y)``, where H is X times Z: a plane of a 3D scan an
 import torch
 from torch import Tensor, nn
 
+from flowinfer.train.layers.blur import Blur
 from flowinfer.train.layers.precision import mixed_precision
 from flowinfer.train.unrolling.example import Example
 from flowinfer.train.unrolling.losses import flow_loss, net_flow_loss
@@ -32,6 +33,7 @@ MAX_LOG_VARIANCE = 8.0
 class Model(Method):
     max_encodings = ENCODINGS
     bytes_per_voxel_frame = 4000
+    falls_back = True
 
     def __init__(self, *, stages: int = 7, width: int = 32, mixed_precision: bool = False) -> None:
         """``mixed_precision`` acts in training only."""
@@ -56,7 +58,7 @@ class Model(Method):
 
     def solve(self, problem: Problem) -> Tensor:
         sense, data, images, weights, maps = problem.sense, problem.data, problem.start, problem.weights, problem.maps
-        blur = _Blur(images)
+        blur = Blur(images)
         # The mean diagonal of A^H W A: the share of an error that one gradient reveals.
         density = weights.mean((1, 2, 3)).sum(1) * maps.square().mean((1, 3, 4)).sum((1, 2)) / sense.lines
         density = density.clamp_min(1e-4)[:, None, None, None, None]
@@ -89,26 +91,7 @@ def data_step(sense: SampledSense, gradient: Tensor, direction: Tensor, relaxati
     return length[:, :, None, None, None, None] * direction
 
 
-class _Blur:
-    """Binomial smoothing in the plane, as symmetric positive semi-definite matrices."""
-
-    def __init__(self, like: Tensor) -> None:
-        self._narrow = [self._matrix(size, like) for size in like.shape[-2:]]
-        self._wide = [(matrix @ matrix) @ (matrix @ matrix) for matrix in self._narrow]
-
-    @staticmethod
-    def _matrix(size: int, like: Tensor) -> Tensor:
-        index = torch.arange(size, device=like.device)
-        distance = (index[:, None] - index).abs()
-        neighbours = (distance == 1).to(like.dtype) / 4
-        return neighbours + (distance == 0).to(like.dtype) * (1 - neighbours.sum(1))
-
-    def __call__(self, images: Tensor, *, wide: bool = False) -> Tensor:
-        rows, columns = self._wide if wide else self._narrow
-        return rows @ (images @ columns)
-
-
-def _blend(images: Tensor, amounts: Tensor, blur: _Blur) -> Tensor:
+def _blend(images: Tensor, amounts: Tensor, blur: Blur) -> Tensor:
     """Move each voxel part of the way to several averages. ``amounts (B, T, BLENDS, H, Y)`` lie between 0 and 1."""
     in_time, to_still, reference, flow, flow_widely, equalise, steady = amounts[:, :, :, None, None].unbind(2)
     images = images + in_time * (0.35 * (images.roll(1, 1) + images.roll(-1, 1)) - 0.7 * images)
@@ -127,7 +110,7 @@ def _blend(images: Tensor, amounts: Tensor, blur: _Blur) -> Tensor:
     return images * (1 + equalise * (shared / magnitude - 1))
 
 
-def _apply_covariance(gradient: Tensor, variances: Tensor, blur: _Blur) -> Tensor:
+def _apply_covariance(gradient: Tensor, variances: Tensor, blur: Blur) -> Tensor:
     """Errors of each encoding alone, of all together, and smooth ones; ``variances`` is ``(B, T, VARIANCES, H, Y)``."""
     own, common, smooth = variances[:, :, :, None].split([ENCODINGS, 1, 1], 2)
     deviation = (2 * smooth).sqrt()
@@ -170,11 +153,11 @@ class _Stage(nn.Module):
         """``features (B, T, 2 CHANNELS, H, Y)`` to the stage's outputs and its hidden state ``(B T, width, H, Y)``."""
         batch = features.shape[:2]
 
-        def by_slab(frames: Tensor) -> Tensor:
+        def by_tile(frames: Tensor) -> Tensor:
             return frames.unflatten(0, batch)
 
-        def by_frame(slabs: Tensor) -> Tensor:
-            frames = slabs.flatten(0, 1)
+        def by_frame(tiles: Tensor) -> Tensor:
+            frames = tiles.flatten(0, 1)
             # Faster in PyTorch; ONNX Runtime picks its own layout.
             return frames.contiguous(memory_format=torch.channels_last) if self.training else frames
 
@@ -186,16 +169,16 @@ class _Stage(nn.Module):
         mean_image, mean_gradient = features.mean(1).chunk(2, 1)
         condition = condition[:, 0].expand(-1, 1, *features.shape[3:])
         still = self.still_head(
-            torch.cat([by_slab(frames).mean(1), mean_image, 3 * mean_gradient, condition], 1)
+            torch.cat([by_tile(frames).mean(1), mean_image, 3 * mean_gradient, condition], 1)
         ).relu()
         still = self.still_tail(still + self.still_body(still).relu())
         if self.training:
             still = still.contiguous(memory_format=torch.channels_last)
         offset, gate_offset = still[:, None].chunk(2, 2)
 
-        earlier, later = (by_slab(tap(frames)) for tap in (self.earlier, self.later))
-        mixed = by_slab(frames) + earlier.roll(self.frame_step, 1) + later.roll(-self.frame_step, 1) + offset
+        earlier, later = (by_tile(tap(frames)) for tap in (self.earlier, self.later))
+        mixed = by_tile(frames) + earlier.roll(self.frame_step, 1) + later.roll(-self.frame_step, 1) + offset
         frames = by_frame(mixed).relu()
-        update = self.spatial(frames) * by_frame(by_slab(self.gate(frames)) + gate_offset).sigmoid()
+        update = self.spatial(frames) * by_frame(by_tile(self.gate(frames)) + gate_offset).sigmoid()
         hidden = update if hidden is None else hidden + update
-        return by_slab(self.tail(hidden).contiguous()), hidden
+        return by_tile(self.tail(hidden).contiguous()), hidden

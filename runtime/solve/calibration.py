@@ -1,0 +1,38 @@
+"""What coil maps are estimated from: the centre of k-space, pooled over all frames and encodings."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import scipy.fft
+
+from flowinfer.runtime.data.fourier import resize_centred, unit_phase
+from flowinfer.runtime.data.sampling import Sampling
+
+BLUR_POINTS = 2.5
+"""The first guess at the maps comes from a Gaussian window of k-space that is this wide."""
+
+
+def has_calibration(sampling: Sampling) -> bool:
+    """Return False if all samples lie on one coarser lattice, so that image and folded image cannot be told apart."""
+    spread = np.abs(scipy.fft.fft2(sampling.mask.any((0, 1)).astype(np.float64))).ravel()
+    return not (spread[1:] > (1 - 1e-9) * spread[0]).any()
+
+
+def pooled_centre(samples: np.ndarray, sampling: Sampling, band: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Return mean k-space ``(Z, Y, C, X)`` and its weights ``(Z, Y)``, both cut to the central ``band``.
+
+    Encodings are first turned to the phase of the reference.
+    """
+    sums, counts = sampling.sum_over_frames(samples)
+    means = sums * (1 / np.where(counts > 0, counts, 1))[..., None, None]
+    turns = unit_phase(np.array([np.vdot(mean, means[0]) for mean in means]))
+    sums, total = resize_centred(sums, band, (1, 2)), resize_centred(counts.sum(0), band)
+    kspace = np.tensordot(turns, sums, 1) / np.where(total > 0, total, 1)[..., None, None]
+    # Points seen in few frames carry those frames' flow and noise, so they count less.
+    return kspace, (total / (total + 2)).astype(np.float32)
+
+
+def blurred(kspace: np.ndarray) -> np.ndarray:
+    """Keep only the very centre of ``kspace (Z, Y, C, X)``."""
+    kz, ky = (np.arange(size, dtype=np.float32) - size // 2 for size in kspace.shape[:2])
+    return kspace * np.exp(-np.add.outer(kz**2, ky**2) / (2 * BLUR_POINTS**2))[..., None, None]

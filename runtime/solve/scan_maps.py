@@ -1,0 +1,230 @@
+"""Coil maps that are smooth over the whole scan, and reach past its edges to the body that folds over.
+
+k-t patterns have no calibration block, and even pooled over all frames the centre of k-space has holes. So image and
+maps are fitted in turn, as in JSENSE (Ying and Sheng, MRM 2007), and each image fills the holes for the next maps.
+
+A voxel that holds both chest wall and back fits no smooth map. So the fit grows from the middle outwards, and leaves
+such voxels out. What the maps cannot explain there goes to a second set, as in ESPIRiT (Uecker et al., MRM 2014).
+That set lies in margins beyond the field of view, which the forward model folds in.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import scipy.ndimage
+
+from flowinfer.runtime.data.fourier import TINY
+from flowinfer.runtime.data.sampling import Sampling
+from flowinfer.runtime.solve.calibration import blurred, pooled_centre
+from flowinfer.runtime.solve.sense import Sense, normalise_maps
+from flowinfer.runtime.solve.smooth_fields import Grid, SmoothField, interpolated, positions
+from flowinfer.runtime.solve.static import brightness
+
+
+class Round(NamedTuple):
+    reach: float
+    """Voxels count up to this far from the middle along Y, in fields of view."""
+    outlier: float
+    """A voxel is left out if the maps so far miss this share of the energy round it."""
+    roughness: float
+
+
+PLAIN_ROUNDS = tuple(Round(1, math.inf, roughness) for roughness in (3e-3, 3e-4, 1e-4, 5e-5, 3e-5, 2e-5))
+UNFOLDING_ROUNDS = (
+    Round(0.2, math.inf, 1e-2),
+    Round(0.28, 0.15, 3e-3),
+    Round(0.36, 0.15, 1e-3),
+    Round(0.45, 0.15, 5e-4),
+    Round(0.6, 0.18, 2e-4),
+    Round(0.6, 0.22, 1e-4),
+    Round(0.6, 0.25, 4e-5),
+)
+"""The first round of each fits blurred coil images, and the later ones fit completed k-space."""
+BAND_3D = (20, 40, 14)
+BAND_2D = (1, 64, 64)
+"""The most partitions, lines and readout positions that are fitted."""
+TERMS_3D = (8, 12, 7)
+TERMS_2D = (1, 12, 12)
+TERMS_BEYOND = (6, 10, 6)
+SPAN = 1.25
+MARGINS = (0.15, 0.3, 0.0)
+"""How far the body may lie beyond each edge along Z, Y and X, as a share of the field of view."""
+NO_MARGINS = (0.0, 0.0, 0.0)
+MIN_COILS_TO_UNFOLD = 3
+IMAGE_STEPS = 4
+IMAGE_DAMPING = 1e-3
+FAINT = 0.1
+"""Signal beyond the edges is half believed if it has this share of the tissue's magnitude, and stands out of noise."""
+NOISE_RATIO = 8
+MIN_BELIEF = 0.4
+USUAL_RATIO = 3
+"""While the maps fit poorly everywhere, only a voxel that fits this many times worse than usual is left out."""
+UNFOLDING_GAIN = 0.75
+"""Fold-over is taken as real if it leaves less than this share of what is unexplained without it."""
+
+
+@dataclass(frozen=True)
+class ScanMaps:
+    """The fitted fields, which give the maps of any tile."""
+
+    within: SmoothField
+    beyond: SmoothField | None
+    """None if nothing folds over."""
+    belief: np.ndarray
+    """On ``grid``: how surely there is body beyond the field of view. Within it, 0."""
+    grid: Grid
+    shape: tuple[int, int, int]
+    """``(Z, Y, X)``."""
+
+    def __call__(self, x: slice = slice(None)) -> np.ndarray:
+        """Return the maps ``(C, Z, Y, X)`` of the readout positions ``x``, with a root sum of squares of 1.
+
+        Where the body folds over, Z and Y have margins, in which the maps are scaled by the ``belief``.
+        """
+        if self.beyond is None:
+            return self.within.unit_on(_grid(self.shape, NO_MARGINS, x))
+        grid = _grid(self.shape, MARGINS, x)
+        belief = interpolated(self.belief, self.grid, grid)
+        belief *= belief > MIN_BELIEF
+        belief[_view(grid, self.shape)] = 1
+        for axis in (0, 1):
+            is_used = np.asarray(belief.any((1 - axis, 2)))
+            unused = min(is_used.argmax(), is_used[::-1].argmax())
+            kept = np.arange(unused, len(is_used) - unused)
+            belief, grid[axis] = belief.take(kept, axis), grid[axis][kept]
+        z, y = _view(grid, self.shape)
+        inner = self.within.unit_on([grid[0][z], grid[1][y], grid[2]])
+        if inner.shape[1:] == belief.shape:
+            return inner
+        maps = self.beyond.unit_on(grid) * belief
+        maps[:, z, y] = inner
+        return maps
+
+
+def fit_scan_maps(samples: np.ndarray, sampling: Sampling) -> ScanMaps:
+    """Fit maps to ``samples (N, C, X)``, with fold-over if that explains them clearly better than without."""
+    centre = _Centre(samples, sampling)
+    plain, plain_left = centre.fit_plain()
+    if samples.shape[1] < MIN_COILS_TO_UNFOLD:
+        return plain
+    unfolding, left = centre.fit_unfolding()
+    return unfolding if left < UNFOLDING_GAIN * plain_left else plain
+
+
+class _Centre:
+    """The pooled centre of k-space at some readout positions, and the fits to it."""
+
+    def __init__(self, samples: np.ndarray, sampling: Sampling) -> None:
+        self._shape = (*sampling.shape[2:], samples.shape[2])
+        is_2d = self._shape[0] == 1
+        self._band = np.minimum(self._shape, BAND_2D if is_2d else BAND_3D).tolist()
+        self._terms = TERMS_2D if is_2d else TERMS_3D
+        self._planes = np.linspace(0, self._shape[2] - 1, self._band[2]).round().astype(int)
+        kspace, self._weights = pooled_centre(samples[..., self._planes], sampling, self._band[:2])
+        self._kspace = kspace / max(np.abs(kspace).max(), TINY)
+        self._without_maps = Sense(np.ones((samples.shape[1], *self._band), np.complex64))
+        self.grid = self._grid(NO_MARGINS)
+
+    def fit_plain(self) -> tuple[ScanMaps, float]:
+        """Return maps without fold-over, and the energy that they leave unexplained."""
+        within, image = self._first_fit(PLAIN_ROUNDS[0]), np.zeros(self._band, np.complex64)
+        for rule in PLAIN_ROUNDS[1:]:
+            maps = within.unit_on(self.grid)
+            image, _, left = self._solve(maps, image)
+            within = self._fit(maps * image + left, maps, rule)
+        return ScanMaps(within, None, np.zeros(image.shape, np.float32), self.grid, self._shape), _energy(left).sum()
+
+    def fit_unfolding(self) -> tuple[ScanMaps, float]:
+        """Return maps with fold-over, and the energy that they leave unexplained."""
+        within, wide = self._first_fit(UNFOLDING_ROUNDS[0]), self._grid(MARGINS)
+        view, belief = _view(wide, self._band), np.full([len(along) for along in wide], 0.5, np.float32)
+
+        def fit_beyond(weighted: np.ndarray, weights: np.ndarray) -> SmoothField:
+            span = [SPAN + 2 * margin for margin in MARGINS]
+            return SmoothField.fit(weighted, weights, wide, terms=TERMS_BEYOND, span=span, roughness=1e-5)
+
+        # The maps near each edge are the first guess for what lies beyond it.
+        beyond = fit_beyond(within.unit_on([along.clip(-0.4, 0.4) for along in wide]), np.ones_like(belief))
+        image = np.zeros(belief.shape, np.complex64)
+        for rule in UNFOLDING_ROUNDS[1:]:
+            maps = beyond.unit_on(wide)
+            maps[:, *view], belief[view] = within.unit_on(self.grid), 1
+            image, predicted, left = self._solve(maps * belief, image / belief.clip(0.1))
+            image = image * belief
+            within = self._fit(self._without_maps.coil_images(predicted) + left[:, *view], maps[:, *view], rule)
+
+            faint = (FAINT * brightness(image[view])) ** 2 + TINY
+            folded = image.copy()
+            folded[view] = 0
+            energy = np.square(np.abs(folded))
+            # Where there is no body, the maps stay as they are.
+            beyond = fit_beyond(maps * (energy + faint) + left * folded.conj(), energy + faint)
+            near, noise = _smoothed(energy), np.median(np.square(np.abs(left[:, *view])).mean(0))
+            belief = near / (near + faint + NOISE_RATIO * noise)
+        belief[view] = 0
+        return ScanMaps(within, beyond, belief, wide, self._shape), _energy(left[:, *view]).sum()
+
+    def _grid(self, margins: Sequence[float]) -> list[np.ndarray]:
+        return _grid((*self._band[:2], self._shape[2]), margins, self._planes)
+
+    def _solve(self, maps: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return a better image, its k-space, and the coil images of what it leaves unexplained."""
+        sense, weights = Sense(maps, self._band[:2]), self._weights[..., None, None]
+        back_projection = sense.combine(self._kspace * weights)
+        image = sense.solve(back_projection, self._weights, start=start, damping=IMAGE_DAMPING, steps=IMAGE_STEPS)
+        predicted = sense.expand(image)
+        # The root evens out the weights, so that rarely acquired points move the maps too.
+        return image, predicted, sense.coil_images((self._kspace - predicted) * weights**0.25)
+
+    def _first_fit(self, rule: Round) -> SmoothField:
+        # The tiny constant gives an empty scan flat maps.
+        coil_images = self._without_maps.coil_images(blurred(self._kspace)) + 1e-9
+        return self._fit(coil_images, normalise_maps(coil_images)[0], rule)
+
+    def _fit(self, coil_images: np.ndarray, maps: np.ndarray, rule: Round) -> SmoothField:
+        """Fit new maps to ``coil_images``, in which voxels count by how well the last ``maps`` fit them."""
+        image, total = (maps.conj() * coil_images).sum(0), _energy(coil_images)
+        # Little folds along Z, so the fit starts wider there.
+        inward_z = np.clip(10 * (rule.reach + 0.2 - np.abs(self.grid[0])), 0, 1)
+        inward_y = np.clip(10 * (rule.reach - np.abs(self.grid[1])), 0, 1)
+        # Bright fat must not outweigh all else.
+        counts = np.outer(inward_z, inward_y)[..., None].astype(np.float32) / (total + brightness(image) ** 2 + TINY)
+        if math.isfinite(rule.outlier):
+            misfit, usual = _misfit(image, total, counts * total)
+            counts *= np.clip(1 - (misfit / max(rule.outlier, USUAL_RATIO * usual)) ** 2, 0, 1) ** 2
+        # Where no voxel counts, the maps stay as they are.
+        weighted, weights = (
+            coil_images * (image.conj() * counts) + 1e-6 * maps,
+            np.square(np.abs(image)) * counts + 1e-6,
+        )
+        return SmoothField.fit(
+            weighted, weights, self.grid, terms=self._terms, span=[SPAN] * 3, roughness=rule.roughness
+        )
+
+
+def _misfit(image: np.ndarray, total: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return the share of the coils' ``total`` energy round each voxel that ``image`` misses, and its median."""
+    misfit = _smoothed(total - np.square(np.abs(image))) / (_smoothed(total) + TINY)
+    return misfit, float(np.quantile(misfit, 0.5, weights=weights + TINY, method="inverted_cdf"))
+
+
+def _energy(coil_images: np.ndarray) -> np.ndarray:
+    return np.square(np.abs(coil_images)).sum(0)
+
+
+def _grid(shape: Sequence[int], margins: Sequence[float], x: slice | np.ndarray) -> list[np.ndarray]:
+    along_z, along_y, along_x = (positions(size, round(far * size)) for size, far in zip(shape, margins, strict=True))
+    return [along_z, along_y, along_x[x]]
+
+
+def _view(grid: Grid, sizes: Sequence[int]) -> tuple[slice, ...]:
+    """Return where the field of view lies along Z and Y of a wider grid."""
+    return tuple(slice((len(grid[axis]) - sizes[axis]) // 2, (len(grid[axis]) + sizes[axis]) // 2) for axis in (0, 1))
+
+
+def _smoothed(energy: np.ndarray) -> np.ndarray:
+    """Average ``(Z, Y, X)`` over three by three voxels of the plane."""
+    return scipy.ndimage.uniform_filter(energy, (1, 3, 3) if len(energy) == 1 else (3, 3, 1), mode="nearest").clip(0)
