@@ -20,11 +20,11 @@ from flowinfer.runtime.engines.model import OnnxModel, has_gpu, load_model
 from flowinfer.runtime.engines.profiles import default_profiles, profile_for
 from flowinfer.runtime.engines.tensorrt import TensorRtEngine
 from flowinfer.runtime.solve.learned import Learned
+from flowinfer.runtime.solve.preparation import select_encodings
 from flowinfer.runtime.system.machine import core_count
 
 PLANEWISE = str(Path(__file__).parents[2] / "released" / "models" / "default.onnx")
 """A model whose planes can go in batches."""
-from flowinfer.runtime.solve.preparation import select_encodings
 
 
 class FakeCuda:
