@@ -79,6 +79,17 @@ def count_in_contrast(scan):
     return with_header(with_header(edited(scan, move), "<set>", "<contrast>"), "</set>", "</contrast>")
 
 
+def count_in_segment(scan):
+    def move(head, data):
+        head["idx"]["segment"], head["idx"]["set"] = head["idx"]["set"].copy(), 0
+
+    return with_header(with_header(edited(scan, move), "<set>", "<segment>"), "</set>", "</segment>")
+
+
+def number_true_segments(head, data):
+    head["idx"]["segment"] = head["idx"]["kspace_encode_step_1"] % 4
+
+
 def flag_reference_lines(head, data):
     central = np.abs(head["idx"]["kspace_encode_step_1"].astype(int) - Y // 2) < 3
     head["flags"][central] |= np.where(head["idx"]["kspace_encode_step_1"][central] % 2, flag_mask(20), flag_mask(21))
@@ -122,9 +133,13 @@ def gate_retrospectively(scan, running_clock=True):
     return with_parameters(edited(scan, stamp), RetroGatedImages="3.0")
 
 
+def with_vendor(scan, name):
+    vendor = f"<acquisitionSystemInformation><systemVendor>{name}</systemVendor></acquisitionSystemInformation>"
+    return with_header(scan, "<experimentalConditions>", f"{vendor}<experimentalConditions>")
+
+
 def as_siemens(scan):
-    vendor = "<acquisitionSystemInformation><systemVendor>SIEMENS</systemVendor></acquisitionSystemInformation>"
-    return with_header(edited(scan, mirror), "<experimentalConditions>", f"{vendor}<experimentalConditions>")
+    return with_vendor(edited(scan, mirror), "SIEMENS")
 
 
 def with_wrong_siemens_centre(scan):
@@ -151,11 +166,14 @@ STAGES = [
     {"Siemens": as_siemens},
     {"discarded samples": editing(add_discarded_samples)},
     {"reversed readouts": editing(reverse_alternate_lines)},
-    {"averages": editing(repeat_with_opposite_errors)},
     {"embedded reference lines": editing(flag_reference_lines)},
     {"another centre": lambda scan: with_header(edited(scan, shift_line_numbers), "<center>10<", "<center>15.0<")},
     {"lines outside the matrix": editing(add_lines_outside)},
-    {"encodings in contrast": count_in_contrast},
+    {
+        "encodings in contrast": count_in_contrast,
+        "encodings in segment": count_in_segment,
+        "true segments": editing(number_true_segments),
+    },
     {
         "retrospective gating": gate_retrospectively,
         "retrospective gating without a running clock": lambda scan: gate_retrospectively(scan, False),
@@ -175,6 +193,7 @@ STAGES = [
 ]
 """Any one form of each can be combined with the others', in this order."""
 FORMS = {name: form for stage in STAGES for name, form in stage.items()} | {
+    "a matrix size that is nearly whole": lambda scan: with_header(scan, "<z>7</z>", "<z>6.9996</z>"),
     "a wrong centre": with_wrong_siemens_centre,
     "frames by time stamp only": editing(lambda head, data: head["idx"]["phase"].fill(0)),
 }

@@ -56,7 +56,7 @@ def _joined(values: Iterable[float], separator: str = ", ", digits: int = 4) -> 
 
 def _header_lines(context: Context) -> Iterator[str]:
     header = context.header
-    vendor = header.text("acquisitionSystemInformation/systemVendor")
+    vendor = header.vendor
     convention = "mirrored" if context.is_mirrored else "standard"
     yield f"Vendor: {quoted(vendor) if vendor else 'not stated'}; k-space is {convention}"
     for name, space in zip(("Encoded", "Recon"), header.spaces(), strict=True):
@@ -86,6 +86,11 @@ def _series_lines(scan: Scan, context: Context, missing: list[str]) -> Iterator[
     yield f"Series{name}: (V, T, Z, Y, X) = {scan.image_shape}, R = {sampling.rate:.2f}"
     yield f"  R of each frame: {_joined(sampling.frame_rates, ' ', 3)}"
     yield f"  Frame times (ms): {_joined(acquired.times_ms.round(), ' ', 6)}"
+    reading = acquired.reading
+    beat = f"; a heartbeat lasts {reading.cycle_ms:.0f} ms" if reading.cycle_ms else ""
+    yield f"  The time stamps count ticks of {reading.tick_ms:g} ms{beat}"
+    if reading.breathing and not reading.breathing.compensated:
+        yield f"  No breathing is compensated: {reading.breathing.reason}"
     yield f"  Voxel {_joined(geometry.voxel_mm, ' x ')} mm, centre at LPS ({_joined(geometry.centre_mm)}) mm"
     if acquired.has_orientation:
         named = zip(("Read", "phase", "slice"), geometry.axes.round(3), strict=True)

@@ -98,12 +98,13 @@ class Header:
         )
         if min(matrix) < 1 or min(fov_mm) < SMALLEST_FOV_MM:
             raise FlowError(f"the header's {name} needs a positive matrixSize and fieldOfView_mm on each axis")
-        return Space(tuple(map(int, matrix)), tuple(fov_mm))
+        # Philips' converter multiplies by a rounded oversampling factor, and writes 35.9996 for 36.
+        return Space(tuple(map(round, matrix)), tuple(fov_mm))
 
     def limit(self, counter: str, part: str) -> int | None:
         """Return the ``minimum``, ``maximum`` or ``center`` of a counter."""
         value = self.number(f"encoding/encodingLimits/{counter}/{part}")
-        return None if value is None else int(value)
+        return None if value is None else round(value)
 
     @cached_property
     def user_parameters(self) -> dict[str, str]:
@@ -120,8 +121,16 @@ class Header:
         return text if text.strip("0.") else ""
 
     @property
+    def vendor(self) -> str:
+        return self.text("acquisitionSystemInformation/systemVendor")
+
+    @property
     def is_siemens(self) -> bool:
-        return "siemens" in self.text("acquisitionSystemInformation/systemVendor").lower()
+        return "siemens" in self.vendor.lower()
+
+    @property
+    def is_philips(self) -> bool:
+        return "philips" in self.vendor.lower()
 
     @property
     def states_flow(self) -> bool:

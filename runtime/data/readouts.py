@@ -14,7 +14,7 @@ from flowinfer.runtime.errors import FlowError
 BLOCK_READOUTS = 256
 BLOCK_BYTES = 16 * 2**20
 TICK_MS = 2.5
-"""The unit of ISMRMRD time stamps."""
+"""The unit of Siemens' time stamps, and of those in the raw data that we write."""
 NOT_IMAGE_DATA = {
     ismrmrd.ACQ_IS_NOISE_MEASUREMENT: "noise",
     ismrmrd.ACQ_IS_NAVIGATION_DATA: "navigator",
@@ -50,6 +50,10 @@ class Readouts:
     def flagged(self, *flags: int) -> np.ndarray:
         """Return which readouts ``(n,)`` carry any of the ISMRMRD ``flags``."""
         return (self.head["flags"] & flag_mask(*flags)) != 0
+
+    def are_finite(self) -> np.ndarray:
+        """Return which readouts ``(n,)`` hold neither NaN nor infinity."""
+        return np.asarray(np.isfinite(self.data.view(np.float32)).all((1, 2)))
 
     def where(self, keep: np.ndarray) -> "Readouts":
         return self if keep.all() else Readouts(self.head[keep], self.data[keep])

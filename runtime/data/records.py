@@ -82,6 +82,10 @@ class Reading(Record):
     """These are known if the scan was binned by time."""
     tick_ms: float = 2.5
     """The unit in which the time stamps were read."""
+    cycle_ms: float | None = None
+    """The length of the median heartbeat, if the stamps show the triggers. The frames may span less or more."""
+    real_time: bool = False
+    """Whether the frames follow the clock, and so need not be those of one heartbeat."""
     inferred_frames: Annotated[tuple[int, ...], OverSlices(_all_frames)] = ()
     """The frames, counted from 0, that are empty or far thinner than the usual one, and so rest on their neighbours."""
     bad_readouts: Annotated[int, OverSlices(sum)] = 0

@@ -167,7 +167,9 @@ class Settings:
     fourier: Literal["auto", "standard", "mirrored"] = _setting(
         "auto", "NAME", "The k-space axes; auto is mirrored for Siemens"
     )
-    encoding_counter: Literal["auto", "set", "contrast"] = _setting("auto", "NAME", "The counter of velocity encodings")
+    encoding_counter: Literal["auto", "set", "contrast", "segment", "average", "repetition"] = _setting(
+        "auto", "NAME", "The counter of velocity encodings"
+    )
     repetition_mode: Literal["auto", "separate", "average", "frames"] = _setting(
         "auto", "NAME", "What repetitions become"
     )
@@ -177,6 +179,12 @@ class Settings:
         "Bin the readouts into N frames by time; 0 uses idx.phase. Default: the header's RetroGatedImages.",
         ge=0,
         le=MAX_FRAMES,
+    )
+    tick_ms: float | None = _setting(
+        None, "MS", "The unit of the time stamps. Default: 2.5 for Siemens, 1 for Philips.", ge=1e-3, le=10
+    )
+    breathing: bool = _setting(
+        True, "on|off", "Find the breathing, and reconstruct the end of expiration. Default: on."
     )
     maxwell: bool = _setting(True, "on|off", "Correct Maxwell terms, where the header states them. Default: on.")
     background: Literal["off", 0, 1, 2, 3] = _setting(

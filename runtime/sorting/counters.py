@@ -8,30 +8,21 @@ import numpy as np
 from flowinfer.runtime.data.header import Header
 from flowinfer.runtime.data.limits import MAX_ENCODINGS, MAX_FRAMES, MAX_SERIES
 from flowinfer.runtime.data.readouts import TICK_MS
-from flowinfer.runtime.data.records import Heartbeats
+from flowinfer.runtime.data.records import Heartbeats, Remarks
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.settings import Settings
-from flowinfer.runtime.sorting.gating import bin_by_time
+from flowinfer.runtime.sorting.clock import choose_tick_ms, clock_ticks
+from flowinfer.runtime.sorting.frames import count_frames
+from flowinfer.runtime.sorting.gating import beats_by_clock, bin_by_time, stated_beats
+from flowinfer.runtime.sorting.places import places_in_kspace
+from flowinfer.runtime.sorting.sorted_series import SortedSeries
 
-MIN_SHARE_INSIDE = 0.75
-"""With fewer of the readouts inside the encoded matrix than this, the header does not describe the scan."""
 COUNTER_VALUES = 2**16
 """ISMRMRD's counters have 16 bits."""
-SIEMENS_CENTRE_SLOTS = {1: 5, 2: 6}
-"""By encoding step, the entry of ``idx.user`` in which siemens_to_ismrmrd puts the centre of k-space."""
-
-
-@dataclass(frozen=True)
-class SortedSeries:
-    """Readouts that make one set of images. The arrays run over ``rows``."""
-
-    counters: dict[str, int]
-    rows: np.ndarray
-    """The numbers of its readouts among all image readouts."""
-    shape: tuple[int, int, int, int]
-    """``(V, T, Z, Y)``."""
-    coordinates: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
-    time_ms: np.ndarray
+IMAGE_COUNTERS = ("slice", "set", "contrast", "repetition", "phase")
+"""Readouts that differ in one of these belong to different images."""
+SHARED_BY_ENCODINGS = 0.25
+"""Even encodings with patterns of their own have this share of their readouts on lines that all of them acquire."""
 
 
 @dataclass(frozen=True)
@@ -50,62 +41,86 @@ class Sorter:
     def __init__(self, header: Header, settings: Settings, *, is_mirrored: bool) -> None:
         self._header, self._settings, self._is_mirrored = header, settings, is_mirrored
         self.encoding_counter = ""
+        self.tick_ms = TICK_MS
+        self.cycle_ms: float | None = None
+        self.is_real_time = False
         self.heartbeats: Heartbeats | None = None
         self.skipped: Counter[str] = Counter()
-        self.notes: list[str] = []
-        self.warnings: list[str] = []
+        self.remarks = Remarks()
 
     def split_into_series(self, head: np.ndarray, peaks: np.ndarray) -> list[SortedSeries]:
         """Sort the readouts with the acquisition headers ``head (n,)`` and the largest values ``peaks (n,)``."""
         counters = head["idx"]
-        varying = [name for name in ("slice", "set", "contrast", "repetition", "phase") if np.ptp(counters[name])]
-        self.encoding_counter = self._choose_encoding_counter(varying)
+        varying = [name for name in IMAGE_COUNTERS if np.ptp(counters[name])]
+        self.encoding_counter = self._choose_encoding_counter(counters, varying)
+        varying = [name for name in varying if name != self.encoding_counter]
         frames = self._frames(head, varying)
-        kz, ky, inside = self._places(counters, peaks)
+        places = places_in_kspace(self._header, counters, peaks, is_mirrored=self._is_mirrored)
+        self.skipped["outside the matrix"] += int(np.count_nonzero(~places.is_inside))
+        self.remarks += places.remarks
 
-        apart = [name for name in varying if name not in (self.encoding_counter, "phase")]
+        apart = [name for name in varying if name != "phase"]
         if "repetition" in apart and not frames.repetitions_apart:
             apart.remove("repetition")
         series_code = np.zeros(len(head), np.int64)
         for name in apart:
             series_code = series_code * COUNTER_VALUES + counters[name]
-        used = np.flatnonzero(inside & (frames.frame >= 0))
+        used = np.flatnonzero(places.is_inside & (frames.frame >= 0))
         codes = np.unique(series_code[used])
         if len(codes) > MAX_SERIES:
             raise FlowError(f"the scan has {len(codes)} series of {' and '.join(apart)}; the limit is {MAX_SERIES}")
 
-        encoding = counters[self.encoding_counter].astype(np.int64)
-        encodings = max(int(encoding[used].max()), self._header.limit(self.encoding_counter, "maximum") or 0) + 1
+        encoding, encodings = self._counted(counters, self.encoding_counter)
+        if self.encoding_counter == "segment":  # Its limit is the sequence's own number of segments.
+            encodings = 1
+        encodings = max(encodings, int(encoding[used].max()) + 1)
         _, lines, partitions = self._header.spaces()[0].matrix
         series = []
         for code in codes:
             rows = used[series_code[used] == code]
             frame = frames.frame[rows]
-            count = _count_frames(encoding[rows], frame, encodings, self.encoding_counter, frames.repetitions_apart)
+            count = count_frames(encoding[rows], frame, encodings, self.encoding_counter, frames.repetitions_apart)
             series.append(
                 SortedSeries(
                     counters={name: int(counters[name][rows[0]]) for name in apart},
                     rows=rows,
                     shape=(encodings, count, partitions, lines),
-                    coordinates=(encoding[rows], frame, kz[rows], ky[rows]),
+                    coordinates=(encoding[rows], frame, places.kz[rows], places.ky[rows]),
                     time_ms=frames.time_ms[rows],
                 )
             )
         return series
 
-    def _choose_encoding_counter(self, varying: list[str]) -> str:
+    def _counted(self, counters: np.ndarray, name: str) -> tuple[np.ndarray, int]:
+        """Return a counter's values ``(n,)`` from the header's minimum on, and how many values the header states."""
+        values = counters[name].astype(np.int64)
+        first = int(np.clip(self._header.limit(name, "minimum") or 0, 0, values.min()))
+        return values - first, (self._header.limit(name, "maximum") or 0) + 1 - first
+
+    def _choose_encoding_counter(self, counters: np.ndarray, varying: list[str]) -> str:
         if self._settings.encoding_counter != "auto":
             return self._settings.encoding_counter
         if "set" in varying and "contrast" in varying:
             raise FlowError(
                 "both idx.set and idx.contrast vary; say which counts the velocity encodings with --encoding-counter"
             )
-        return "contrast" if "contrast" in varying else "set"
+        if "contrast" in varying:
+            return "contrast"
+        if "set" not in varying and _segments_are_encodings(counters):
+            self.remarks += Remarks(notes=("the segments repeat the same lines, so they were taken as encodings",))
+            return "segment"
+        return "set"
 
     def _frames(self, head: np.ndarray, varying: list[str]) -> Frames:
         """Take the frames from the repetitions, from ``idx.phase`` or from the time stamps."""
         mode, since_trigger = self._settings.repetition_mode, head["physiology_time_stamp"][:, 0]
-        stated = (self._header.limit("phase", "maximum") or 0) + 1
+        self.tick_ms, remarks = choose_tick_ms(self._header, self._settings, since_trigger)
+        self.remarks += remarks
+        beats = beats_by_clock(head, self.tick_ms) or (stated_beats(head) if self._header.is_philips else None)
+        if beats:
+            self.cycle_ms = self.tick_ms * float(np.median(beats.lengths))
+
+        phase, stated = self._counted(head["idx"], "phase")
         bins = self._time_bins(stated, has_times=bool(np.ptp(since_trigger)), has_phases="phase" in varying)
         has_only_repetitions = bins <= 0 and "repetition" in varying and "phase" not in varying
         if mode == "frames" or (mode == "auto" and has_only_repetitions):
@@ -113,16 +128,17 @@ class Sorter:
 
         apart = mode != "average" and "repetition" in varying
         if bins <= 0:
-            phase = head["idx"]["phase"].astype(np.int64)
             if (found := int(phase.max()) + 1) < stated:
-                self.warnings.append(f"the header states {stated} frames, but only the first {found} have data")
-            return Frames(phase, TICK_MS * since_trigger, apart)
+                line = f"the header states {stated} frames, but only the first {found} have data"
+                self.remarks += Remarks(warnings=(line,))
+            return Frames(phase, self.tick_ms * since_trigger, apart)
 
         # One frame over the limit is enough to be refused later.
-        binning = bin_by_time(head["acquisition_time_stamp"], since_trigger, min(bins, MAX_FRAMES + 1))
-        beats = self.heartbeats = binning.heartbeats
+        binning = bin_by_time(since_trigger, beats, min(bins, MAX_FRAMES + 1), self.tick_ms)
+        found_beats = self.heartbeats = binning.heartbeats
         self.skipped["irregular heartbeat"] += int((binning.frame < 0).sum())
-        self.notes.append(f"binned by time into {bins} frames; {beats.rejected} of {beats.count} beats were rejected")
+        line = f"binned by time into {bins} frames; {found_beats.rejected} of {found_beats.count} beats were rejected"
+        self.remarks += Remarks(notes=(line,))
         return Frames(binning.frame, binning.time_ms, apart)
 
     def _time_bins(self, stated_frames: int, *, has_times: bool, has_phases: bool) -> int:
@@ -141,54 +157,19 @@ class Sorter:
             raise FlowError(
                 "the scan has cardiac phases, so its repetitions cannot be frames; change --repetition-mode"
             )
-        self.notes.append("the repetitions were taken as real-time frames")
-        repetition = head["idx"]["repetition"].astype(np.int64)
-        clock = head["acquisition_time_stamp"].astype(np.float64)
-        return Frames(repetition - repetition.min(), TICK_MS * (clock - clock.min()), repetitions_apart=False)
-
-    def _places(self, counters: np.ndarray, peaks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return each readout's kz and ky, and whether it lies in the encoded matrix."""
-        kz, inside_z = self._grid_index(counters, peaks, 2)
-        ky, inside_y = self._grid_index(counters, peaks, 1)
-        inside = inside_z & inside_y
-        if inside.mean() < MIN_SHARE_INSIDE:
-            raise FlowError("many readouts lie outside the header's encoded matrix; check its matrixSize and centre")
-        if outside := int(np.count_nonzero(~inside)):
-            self.skipped["outside the matrix"] += outside
-            self.notes.append(f"{outside} readouts outside the encoded matrix were left out")
-        return kz, ky, inside
-
-    def _grid_index(self, counters: np.ndarray, peaks: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return each readout's index along ky (``axis`` 1) or kz (2), and whether it lies in the matrix."""
-        size = self._header.spaces()[0].matrix[axis]
-        step = counters[f"kspace_encode_step_{axis}"].astype(np.int64)
-        centre = self._header.limit(f"kspace_encoding_step_{axis}", "center")
-        if centre is None:
-            centre = size // 2
-        # The Siemens converter's header can be wrong; the scanner's own centre is then nearer to the strongest readout.
-        own, strongest = int(counters["user"][-1, SIEMENS_CENTRE_SLOTS[axis]]), int(step[peaks.argmax()])
-        if self._header.is_siemens and own and abs(own - strongest) < abs(centre - strongest):
-            centre = own
-        offset = step - centre
-        inside = (offset >= -(size // 2)) & (offset < size - size // 2)
-        return (size // 2 + (-offset if self._is_mirrored else offset)) % size, inside
+        self.is_real_time = True
+        self.remarks += Remarks(notes=("the repetitions were taken as real-time frames",))
+        repetition, clock = head["idx"]["repetition"].astype(np.int64), clock_ticks(head)
+        return Frames(repetition - repetition.min(), self.tick_ms * (clock - clock.min()), repetitions_apart=False)
 
 
-def _count_frames(encoding: np.ndarray, frame: np.ndarray, encodings: int, counter: str, is_repetition: bool) -> int:
-    """Return the number of frames. Each pair of encoding and frame needs data, or its velocity would be made up."""
-    frames = int(frame.max()) + 1
-    if encodings > MAX_ENCODINGS or frames > MAX_FRAMES:
-        raise FlowError(
-            f"the scan has more than the limit of {MAX_ENCODINGS} encodings or {MAX_FRAMES} frames; check its counters"
-        )
-    present = np.zeros((encodings, frames), bool)
-    present[encoding, frame] = True
-    if present.all():
-        return frames
-    remedy = "add --repetition-mode average" if is_repetition else "check the conversion"
-    if not present.any(1).all():
-        raise FlowError(f"encoding ({counter}) {present.any(1).argmin()} of {encodings} has no data; {remedy}")
-    empty_encoding, empty_frame = np.argwhere(~present)[0]
-    raise FlowError(
-        f"frame {empty_frame} has no data for encoding {empty_encoding}; {remedy}, or bin anew with --retro-frames"
-    )
+def _segments_are_encodings(counters: np.ndarray) -> bool:
+    """True segments share out the lines of k-space, whereas encodings acquire largely the same ones."""
+    segments = np.unique(counters["segment"])
+    if not 1 < len(segments) <= MAX_ENCODINGS or segments[-1] > MAX_ENCODINGS:
+        return False
+    lines = counters["kspace_encode_step_2"].astype(np.int64) * COUNTER_VALUES + counters["kspace_encode_step_1"]
+    line = np.unique(lines, return_inverse=True)[1]
+    is_acquired = np.zeros((line.max() + 1, MAX_ENCODINGS + 1), bool)
+    is_acquired[line, counters["segment"]] = True
+    return bool(np.mean(is_acquired.sum(1)[line] == len(segments)) > SHARED_BY_ENCODINGS)

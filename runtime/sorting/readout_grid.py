@@ -35,6 +35,7 @@ def in_image_space(readouts: Readouts, grid_size: GridSize, width: int, is_mirro
         yield Readouts(alike.head, _transform(alike.data, grid_size, width, *layouts[first].tolist()))
 
 
+@np.errstate(over="ignore", invalid="ignore")  # A readout that overflows is left out later.
 def _transform(
     data: np.ndarray,
     grid_size: GridSize,

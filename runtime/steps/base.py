@@ -39,6 +39,10 @@ class Context:
     """By coil count, the sum of outer products ``(C, C)`` of the noise samples."""
     reference: list[Readouts] = field(default_factory=list)
     """Reference lines that were acquired apart from the image data."""
+    navigators: list[Readouts] = field(default_factory=list)
+    """Readouts that may show the breathing, as they came."""
+    non_finite: list[np.ndarray] = field(default_factory=list)
+    """The acquisition headers of image readouts that were dropped for holding NaN or infinity."""
     skipped: Counter[str] = field(default_factory=Counter)
     """The number of readouts that were not used as image data, by kind."""
     notes: list[str] = field(default_factory=list)

@@ -6,14 +6,17 @@ import ismrmrd
 import numpy as np
 
 from flowinfer.runtime.data.limits import MAX_COILS
-from flowinfer.runtime.data.readouts import NOT_IMAGE_DATA, Readouts
+from flowinfer.runtime.data.readouts import BLOCK_BYTES, NOT_IMAGE_DATA, Readouts
 from flowinfer.runtime.errors import FlowError, quoted
 from flowinfer.runtime.readers.measurements import noise_readouts
 from flowinfer.runtime.readers.sources import open_scan
 from flowinfer.runtime.sorting.readout_grid import image_grid_size, in_image_space
 from flowinfer.runtime.steps.base import Context, Step
+from flowinfer.runtime.system.machine import require_memory
 
 ONLY_CARTESIAN = "only Cartesian scans can be reconstructed, so use a tool that grids"
+NAVIGATORS = (ismrmrd.ACQ_IS_NAVIGATION_DATA, ismrmrd.ACQ_IS_RTFEEDBACK_DATA)
+"""Siemens marks its respiratory navigators as feedback."""
 
 
 class ReadoutStep(Step):
@@ -27,8 +30,6 @@ def _require_usable(readouts: Readouts) -> None:
         raise FlowError(
             f"a readout has {coils} coils and {samples} samples; it needs samples and 1 to {MAX_COILS} coils"
         )
-    if not np.isfinite(readouts.data.view(np.float32)).all():
-        raise FlowError("the raw data holds non-finite samples (NaN or infinity); convert or export it again")
 
 
 class CollectNoise(ReadoutStep):
@@ -50,6 +51,8 @@ class CollectNoise(ReadoutStep):
 
     def _add(self, noise: Readouts) -> None:
         _require_usable(noise)
+        if not len(noise := noise.where(noise.are_finite())):
+            return
         coils = noise.data.shape[1]
         values = noise.data.swapaxes(0, 1).reshape(coils, -1).astype(np.complex128)
         self.context.noise[coils] = self.context.noise.get(coils, 0) + values @ values.conj().T
@@ -61,7 +64,7 @@ class CollectNoise(ReadoutStep):
 
 
 class SelectImageReadouts(ReadoutStep):
-    """Drop readouts that are not image data, set separate reference lines aside, and refuse what cannot be used."""
+    """Drop readouts that are not image data or not finite, and set navigators and separate reference lines aside."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -70,9 +73,11 @@ class SelectImageReadouts(ReadoutStep):
             raise FlowError(f"the trajectory is {quoted(trajectory)}; {ONLY_CARTESIAN}")
         self._reference: list[Readouts] = []
         self._image_shapes: set[tuple[int, ...]] = set()
+        self._unchecked_bytes = 0
 
     def process(self, readouts: Readouts) -> Iterator[Readouts]:
         if readouts.flagged(*NOT_IMAGE_DATA).any():
+            self._keep_navigators(readouts)
             for flag, kind in NOT_IMAGE_DATA.items():
                 is_kind = readouts.flagged(flag)
                 self.context.skipped[kind] += int(is_kind.sum())
@@ -82,6 +87,9 @@ class SelectImageReadouts(ReadoutStep):
         if readouts.head["trajectory_dimensions"].any():
             raise FlowError(f"the readouts carry a trajectory; {ONLY_CARTESIAN}")
         _require_usable(readouts)
+        if not (is_finite := readouts.are_finite()).all():
+            self.context.non_finite.append(readouts.head[~is_finite])
+            readouts = readouts.where(is_finite)
         is_reference = readouts.flagged(ismrmrd.ACQ_IS_PARALLEL_CALIBRATION)
         is_reference &= ~readouts.flagged(ismrmrd.ACQ_IS_PARALLEL_CALIBRATION_AND_IMAGING)
         if is_reference.any():
@@ -91,6 +99,17 @@ class SelectImageReadouts(ReadoutStep):
                 raise FlowError("the image data lies in more than one encoding space; convert each into its own file")
             self._image_shapes.add(readouts.data.shape[1:])
             yield readouts
+
+    def _keep_navigators(self, readouts: Readouts) -> None:
+        is_navigator = readouts.flagged(*NAVIGATORS) & ~readouts.flagged(ismrmrd.ACQ_IS_NOISE_MEASUREMENT)
+        if not self.context.settings.breathing or not is_navigator.any() or not readouts.data.size:
+            return
+        navigators = readouts.where(is_navigator & readouts.are_finite())
+        self._unchecked_bytes += navigators.data.nbytes + navigators.head.nbytes
+        if self._unchecked_bytes > BLOCK_BYTES:
+            require_memory(self._unchecked_bytes, "keeping the navigator readouts")
+            self._unchecked_bytes = 0
+        self.context.navigators.append(navigators)
 
     def finish(self) -> Iterator[Readouts]:
         """Reference lines are image data too where they are like it, which only the whole scan shows."""
