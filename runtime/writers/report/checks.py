@@ -133,7 +133,10 @@ def _frames(result: Result) -> Iterator[Check]:
         # A static image needs no times, but flow volumes do.
         yield Check("Timing", DOUBTFUL if len(result.velocity) else NOT_CHECKED, sentence(problem))
     else:
-        yield Check("Timing", PASS, f"The frames span {frame_durations_ms(result.times_ms).sum():.0f} ms.")
+        span_ms = frame_durations_ms(result.times_ms).sum()
+        yield Check(
+            "Timing", PASS, f"The frames span {span_ms:.0f} ms, with time stamps of {reading.tick_ms:g} ms a tick."
+        )
     if beats := reading.heartbeats:
         why = f"{beats.median_ms:.0f} ± {beats.deviation_ms:.0f} ms; {beats.rejected} of {beats.count} were rejected."
         yield Check("Heartbeats", _pass_if(beats.rejected <= MAX_REJECTED_BEATS * beats.count), why)
@@ -199,7 +202,7 @@ def _aliasing(result: Result) -> Iterator[Check]:
     if peak_cm_s is None or over_venc is None:
         yield Check("Velocity aliasing", NOT_CHECKED, "The peak was not compared with the VENC.")
         return
-    why = f"The fastest component is {peak_cm_s:.0f} cm/s, or {over_venc:.0%} of the VENC."
+    why = f"The fastest component reaches {peak_cm_s:.0f} cm/s, or {over_venc:.0%} of the VENC, a few voxels aside."
     shares = [entry.share for entry in result.corrections if isinstance(entry, Unwrapping)]
     if not shares:
         why += " Unwrapping did not run."

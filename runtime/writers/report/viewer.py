@@ -17,7 +17,7 @@ from flowinfer.runtime.writers.views import FADED_BELOW, SlabView, component_lab
 
 MAGNITUDE, SPEED = "magnitude", "speed"
 """What a view can show besides a velocity component, which is named by its number."""
-BLOOD_GREY = 0.7
+BLOOD_GREY = 0.55
 
 
 def viewer_section(result: Result, findings: Findings) -> Element:
@@ -91,7 +91,7 @@ def _controls(result: Result, findings: Findings, labels: Sequence[str]) -> Elem
 
 
 def _brightness_slider(result: Result, findings: Findings) -> Element:
-    """Its value counts doublings. It starts where blood is light grey, as fat near the coils may be far brighter."""
+    """Its value counts doublings. It starts where blood is mid-grey, as fat near the coils may be far brighter."""
     blood = result.magnitude[findings.frame, *_voxel_at(result, findings.focus_mm)] / result.white_level()
     doublings = np.log2(max(1, BLOOD_GREY / blood)) if findings.vessels and blood else 0
     return element("input", id="brightness", type="range", min=0, max=3, step=0.1, value=f"{doublings:.1f}")
