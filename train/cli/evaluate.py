@@ -1,32 +1,59 @@
 """``flow-eval``."""
 
+import math
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
-from flowinfer.runtime.cli.command_line import Command, reading_options
+from flowinfer.runtime.cli.command_line import Command, reading_options, setting_options
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.readers.inputs import find_scans
-from flowinfer.runtime.settings import CG_SENSE, ENGINES, LLR, ZERO_FILLED, Settings, installed_models, split_list
-from flowinfer.runtime.system.atomic import atomic_path, check_writable
+from flowinfer.runtime.settings import (
+    CG_SENSE,
+    ENGINES,
+    LLR,
+    SETTING_NAMES,
+    SOLVING_SETTINGS,
+    ZERO_FILLED,
+    Settings,
+    installed_models,
+    split_list,
+)
+from flowinfer.runtime.system.atomic import check_writable
+from flowinfer.train.evaluation.files import own_files
 from flowinfer.train.simulation.protocol import Pattern
 
-FILES = ("scores.csv", "table.md", "curves.png")
+if TYPE_CHECKING:
+    from flowinfer.train.evaluation.cases import Candidate
+    from flowinfer.train.evaluation.runs import Evaluation
+
+MAX_RATE = 1000
+CORRECTIONS = set(SOLVING_SETTINGS) - {"model", "engine"}
+SCORES, FLOW = "scores", "flow"
 
 
 def _rates(text: str) -> list[float]:
     rates = [float(item) for item in split_list(text)]
-    if not rates or not all(1 <= rate <= 1000 for rate in rates):
-        raise ValueError("expected rates from 1 to 1000, such as 10,30,50")
-    return rates
+    if not rates or not all(1 <= rate <= MAX_RATE for rate in rates):
+        raise ValueError(f"expected rates from 1 to {MAX_RATE}, such as 10,30,50")
+    return list(dict.fromkeys(rates))
+
+
+def _percent(text: str | float) -> float:
+    percent = float(str(text).removesuffix("%"))
+    if not (math.isfinite(percent) and 0 < percent <= 100):
+        raise ValueError("expected a percentage above 0, such as 5")
+    return percent
 
 
 @click.command(cls=Command, context_settings={"show_default": True})
 @click.argument("cases", metavar="CASE...", nargs=-1, required=True, type=Path)
-@click.option("-o", "--output", metavar="DIR", required=True, type=Path)
+@click.option("-o", "--output", metavar="DIR", required=True, type=Path, help="The folder for the tables and pictures.")
 @click.option(
     "--model",
     "names",
@@ -35,13 +62,32 @@ def _rates(text: str) -> list[float]:
     default=["default,zero-filled"],
     help="Names, .onnx files and checkpoints, with commas between them. May be repeated.",
 )
-@click.option("--rates", metavar="LIST", default="10,30,50", type=_rates, help="For fully sampled cases.")
-@click.option("--pattern", default=Pattern.KT_GAUSSIAN.value, type=click.Choice([pattern.value for pattern in Pattern]))
-@click.option("--seed", default=0, type=click.IntRange(0), help="Of the sampling.")
-@click.option("--engine", default="auto", type=click.Choice(["auto", *ENGINES]))
+@click.option("--rates", metavar="LIST", default="10,30,50", type=_rates, help="The accelerations R to try.")
+@click.option(
+    "--pattern",
+    default=Pattern.KT_GAUSSIAN.value,
+    type=click.Choice([pattern.value for pattern in Pattern]),
+    help="How k-space is undersampled.",
+)
+@click.option("--seed", default=0, type=click.IntRange(0), help="It draws the pattern.")
+@click.option(
+    "--sampling",
+    metavar="FILE",
+    type=Path,
+    help="Your own pattern, in place of --rates and --pattern: a mask (.npy, .mat, .cfl), or an undersampled raw file.",
+)
+@click.option("--segmentation", metavar="FILE", type=Path, help="NIfTI or .npy, with a label for each vessel.")
+@click.option(
+    "--volume-tolerance", metavar="PERCENT", default=5, type=_percent, help="For net volume and regurgitation."
+)
+@click.option("--peak-tolerance", metavar="PERCENT", default=10, type=_percent, help="For peak flow and peak velocity.")
+@click.option("--only", type=click.Choice([FLOW, SCORES]), help="Give only the verdict on flow, or only the scores.")
+@click.option("--engine", default="auto", type=click.Choice(["auto", *ENGINES]), help="What runs the models.")
 @click.option("--pytorch", is_flag=True, help="Run shipped models from their checkpoints, on CUDA if there is a GPU.")
 @click.option("--as-published", is_flag=True, help="Like --pytorch, with a paper's own solver: nmAPG for CLEAR.")
+@click.option("--measurement", metavar="N", type=click.IntRange(1), help="Which one, in files that hold several.")
 @reading_options
+@setting_options(without=set(SETTING_NAMES) - CORRECTIONS)
 @click.option("--overwrite", is_flag=True, help="Replace existing files.")
 def main(
     cases: tuple[Path, ...],
@@ -50,76 +96,112 @@ def main(
     rates: list[float],
     pattern: str,
     seed: int,
+    sampling: Path | None,
+    segmentation: Path | None,
+    volume_tolerance: float,
+    peak_tolerance: float,
+    only: str | None,
     engine: str,
     pytorch: bool,
     as_published: bool,
     overwrite: bool,
-    **reading: Any,
+    **options: Any,
 ) -> None:
-    """Score and compare models. A CASE is a fully sampled ISMRMRD file or challenge case, a scan from flow-simulate
-    with its truth beside it, or a folder of them."""
-    check_writable([*(output / name for name in FILES), *output.glob("case-*-R*.png")], overwrite=overwrite)
-    paths = [scan for path in cases for scan in find_scans(path, prefer_full=True)]
-    from flowinfer.train.evaluation import report
-    from flowinfer.train.evaluation.cases import ScoredCase
+    """Say whether a protocol keeps the flow in each vessel, and score and compare models.
 
-    models = _models(names, engine, in_pytorch=pytorch or as_published, as_published=as_published)
-    rows = []
+    A CASE is a fully sampled raw file or challenge case, a scan from flow-simulate with its truth beside it, or a
+    folder of them.
+    """
+    source_of = click.get_current_context().get_parameter_source
+    if sampling and any(source_of(name) is not ParameterSource.DEFAULT for name in ("rates", "pattern")):
+        raise FlowError("--sampling states its own pattern and rate; leave --rates and --pattern out")
+    check_writable(earlier := own_files(output), overwrite=overwrite)
+    paths = list(dict.fromkeys(scan for path in cases for scan in find_scans(path, prefer_full=True)))
+    if segmentation and len(paths) > 1:
+        raise FlowError(f"--segmentation belongs to one scan, but there are {len(paths)}; evaluate each on its own")
+    Settings().updated({name: value for name, value in options.items() if name in SETTING_NAMES})
+    from flowinfer.train.evaluation.agreement import Tolerances
+    from flowinfer.train.evaluation.runs import Evaluation
+    from flowinfer.train.evaluation.undersampling import DrawnPattern, OwnPattern
+
+    candidates = _candidates(names, engine, in_pytorch=pytorch or as_published, as_published=as_published)
+    evaluation = Evaluation(
+        output,
+        candidates,
+        # By default zero filling is only the scores' baseline. Nobody asks whether they may use it.
+        candidates[:1] if source_of("names") is ParameterSource.DEFAULT else candidates,
+        [OwnPattern.read(sampling, **options)]
+        if sampling
+        else [DrawnPattern(Pattern(pattern), rate, seed) for rate in rates],
+        Tolerances(volume_tolerance / 100, peak_tolerance / 100),
+        options,
+        say=click.echo,
+        complain=partial(click.echo, err=True),
+    )
     for number, path in enumerate(paths, 1):
         try:
-            case = ScoredCase.from_file(path, click.format_filename(path), **reading)
-            scans = list(case.undersampled(rates, Pattern(pattern), seed))
+            _evaluate(
+                evaluation, number, path, segmentation, only, needs_verdict=bool(only or sampling or segmentation)
+            )
         except FlowError as error:
-            click.echo(f"Error: {click.format_filename(path)}: {error}", err=True)
-            continue
-        comparison = report.Comparison(case)
-        for rate, scan in scans:
-            slices = {}
-            for name, (model, own_engine) in models.items():
-                try:
-                    images, scores = case.score(scan, model, own_engine)
-                except FlowError as error:
-                    click.echo(f"Error: {case.name}, R = {rate:g}, {name}: {error}", err=True)
-                    rows.append(report.Row(case.name, rate, name, {}, str(error)))
-                    continue
-                click.echo(f"{case.name}, R = {rate:g}, {name}: {scores['Seconds']:.1f} s")
-                slices[name] = comparison.cut(images)
-                rows.append(report.Row(case.name, rate, name, scores))
-            with atomic_path(output / f"case-{number}-R{rate:g}.png") as partial:
-                comparison.write(slices, f"case {number}, R = {rate:g}", partial)
-    if rows:
-        table = report.markdown_table(rows)
-        with (
-            atomic_path(output / FILES[0]) as scores_path,
-            atomic_path(output / FILES[1]) as table_path,
-            atomic_path(output / FILES[2]) as curves_path,
-        ):
-            report.write_rows(rows, scores_path)
-            table_path.write_text(table, "utf-8")
-            report.write_curves(rows, curves_path)
-        click.echo(table)
-    has_every_case = len({row.case for row in rows}) == len(set(paths))
-    sys.exit(0 if has_every_case and not any(row.failure for row in rows) else 1)
+            evaluation.fail(click.format_filename(path), error)
+    evaluation.finish()
+    if evaluation.written:  # An earlier run's verdict must not stand beside these scores.
+        for stale in set(earlier) - evaluation.written:
+            stale.unlink(missing_ok=True)
+    sys.exit(1 if evaluation.has_failed else 0)
 
 
-def _models(lists: Sequence[str], engine: str, *, in_pytorch: bool, as_published: bool) -> dict[str, tuple[Any, str]]:
+def _evaluate(
+    evaluation: "Evaluation", number: int, path: Path, segmentation: Path | None, only: str | None, needs_verdict: bool
+) -> None:
+    """Evaluate one case. Unless it ``needs_verdict``, a scan without vessels is still scored."""
+    from flowinfer.runtime.cli.measure_inputs import read_mask
+    from flowinfer.train.evaluation.trials import Reference, reference_result
+
+    name, labels = click.format_filename(path), None
+    if segmentation and only == SCORES:
+        labels = read_mask(segmentation, reference_result(path, evaluation.options))
+    if only != SCORES:
+        try:
+            result = reference_result(path, evaluation.options)
+            labels = read_mask(segmentation, result) if segmentation else None
+            reference = Reference.of(name, path, evaluation.options, result, labels)
+        except FlowError as error:
+            evaluation.unchecked[name] = str(error)
+            if needs_verdict:
+                raise
+            evaluation.say(f"{name}: NOT CHECKED: {error}")
+        else:
+            evaluation.try_protocols(number, reference, result)
+    if only != FLOW:
+        evaluation.score(number, name, path, labels)
+
+
+def _candidates(lists: Sequence[str], engine: str, *, in_pytorch: bool, as_published: bool) -> list["Candidate"]:
     """Return each model with its engine. Methods without training run on the CPU whatever the others do."""
-    from flowinfer.runtime.steps.reconstruct import Reconstruct
-    from flowinfer.train.checkpoints.torch_engine import TorchModel
+    import torch
 
-    models: dict[str, tuple[Any, str]] = {}
+    from flowinfer.runtime.steps.reconstruct import Reconstruct
+    from flowinfer.runtime.system.machine import core_count
+    from flowinfer.train.checkpoints.torch_engine import TorchModel
+    from flowinfer.train.evaluation.cases import Candidate
+
+    # PyTorch counts the host's cores, whatever share of them a container or a batch job has.
+    torch.set_num_threads(min(torch.get_num_threads(), core_count()))
     names: list[str] = []
     for text in lists:  # A file's name may hold a comma.
         names += [text] if Path(text).is_file() else [item.strip() for item in text.split(",")]
-    for name in names:
+    candidates = []
+    for name in dict.fromkeys(names):
         is_checkpoint = Path(name).suffix.lower() not in ("", ".onnx")
-        if name in (CG_SENSE, LLR, ZERO_FILLED):
-            models[name] = name, "cpu"
-        elif is_checkpoint or (in_pytorch and name in installed_models()):
-            in_torch = TorchModel(name, as_published=as_published)
-            models[name] = in_torch, in_torch.device_for(engine)
+        if name.lower() in (CG_SENSE, LLR, ZERO_FILLED):
+            candidate = Candidate(name, name, "cpu")
+        elif is_checkpoint or (in_pytorch and name.lower() in installed_models()):
+            in_torch = TorchModel(name if is_checkpoint else name.lower(), as_published=as_published)
+            candidate = Candidate(name, in_torch, in_torch.device_for(engine))
         else:
-            models[name] = name, engine
-        model, own_engine = models[name]
-        Reconstruct.warm(Settings().updated({"model": model, "engine": own_engine}))
-    return models
+            candidate = Candidate(name, name, engine)
+        Reconstruct.warm(Settings().updated({"model": candidate.model, "engine": candidate.engine}))
+        candidates.append(candidate)
+    return candidates

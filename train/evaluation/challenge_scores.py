@@ -27,7 +27,7 @@ def msac_phase(reference: np.ndarray) -> np.ndarray:
     Its random draws, and so the order of the voxels, are part of the challenge's definition.
     """
     relative = (flow_products(reference) / (np.abs(reference[0]) + 1e-9)).transpose(0, 1, 4, 3, 2)
-    turns, magnitude = np.angle(relative).mean(1) / np.pi, np.abs(relative).mean(0)
+    half_cycles, magnitude = np.angle(relative).mean(1) / np.pi, np.abs(relative).mean(0)
     magnitude = (magnitude / magnitude.max()).mean(0)
     points = np.nonzero(magnitude > threshold_multiotsu(magnitude, INTENSITY_CLASSES)[0])
     powers = sorted((each for each in product(range(ORDER + 1), repeat=3) if sum(each) <= ORDER), key=sum)
@@ -35,10 +35,10 @@ def msac_phase(reference: np.ndarray) -> np.ndarray:
     design = np.stack(
         [np.prod([axis[at] ** n for axis, at, n in zip(axes, points, each, strict=True)], 0) for each in powers], 1
     )
-    values = turns[(slice(None), *points)].T
+    values = half_cycles[(slice(None), *points)].T
 
     rng = np.random.RandomState(SEED)
-    lowest, inliers = np.full(len(turns), np.inf), np.zeros(values.shape, bool)
+    lowest, inliers = np.full(len(half_cycles), np.inf), np.zeros(values.shape, bool)
     for _ in range(TRIALS):
         drawn = rng.permutation(len(values))[:TRIAL_VOXELS]
         plane = np.linalg.lstsq(design[drawn, :LINEAR_TERMS], values[drawn])[0]
@@ -47,7 +47,7 @@ def msac_phase(reference: np.ndarray) -> np.ndarray:
         is_better = cost < lowest
         lowest[is_better], inliers[:, is_better] = cost[is_better], error[:, is_better] < INLIER_THRESHOLD
 
-    phase = np.zeros((len(turns), 1, *reference.shape[2:]), np.float32)
+    phase = np.zeros((len(half_cycles), 1, *reference.shape[2:]), np.float32)
     for number, kept in enumerate(inliers.T):
         for weight, (a, b, c) in zip(np.linalg.lstsq(design[kept], values[kept, number])[0], powers, strict=True):
             phase[number] += np.pi * weight * z[:, None, None] ** c * y[:, None] ** b * x**a
@@ -55,6 +55,7 @@ def msac_phase(reference: np.ndarray) -> np.ndarray:
 
 
 def without_background(images: np.ndarray, phase: np.ndarray) -> np.ndarray:
+    """Return the images with the ``msac_phase`` taken from each encoding after the first."""
     return np.concatenate([images[:1], images[1:] * np.exp(-1j * phase)])
 
 

@@ -14,9 +14,17 @@ from flowinfer.runtime.steps.phases import SIGNAL_SHARE
 from flowinfer.runtime.system.spreadsheet import as_spreadsheet_text
 from flowinfer.train.evaluation.cases import SCORES, ScoredCase
 
+WITH_ONE_DECIMAL = ("AngErr", "PSNR", "Seconds", "TrueR")
+NOT_PLOTTED = ("RefLag1", "RefHighFreq")
+"""The reference's value is a dashed line in the plot of the score that it belongs to."""
+TOP_ERROR = 0.3
+"""The pictures' colours end at this error, as a share of white or of the VENC."""
+
 
 @dataclass(frozen=True)
 class Row:
+    """The scores of one model on one case at one rate."""
+
     case: str
     rate: float
     model: str
@@ -31,40 +39,40 @@ def write_rows(rows: Sequence[Row], path: Path) -> None:
         writer.writerow(["case", "R", "model", *SCORES, "failure"])
         for row in rows:
             figures = (f"{row.scores[name]:.5g}" if name in row.scores else "" for name in SCORES)
-            writer.writerow(
-                [as_spreadsheet_text(row.case), f"{row.rate:g}", as_spreadsheet_text(row.model), *figures, row.failure]
-            )
+            case, model, failure = map(as_spreadsheet_text, (row.case, row.model, row.failure))
+            writer.writerow([case, f"{row.rate:g}", model, *figures, failure])
 
 
-def means(rows: Sequence[Row]) -> dict[tuple[float, str], list[float]]:
+def means(rows: Sequence[Row]) -> dict[tuple[float, str], dict[str, float]]:
     """Average over the cases, by rate and model. One failure makes a mean NaN, so that no model gains by failing."""
     keys = sorted(dict.fromkeys((row.rate, row.model) for row in rows), key=lambda key: key[0])
     table = {}
     for key in keys:
         own_rows = [row for row in rows if (row.rate, row.model) == key]
-        table[key] = [float(np.mean([row.scores.get(name, np.nan) for row in own_rows])) for name in SCORES]
+        table[key] = {name: float(np.mean([row.scores.get(name, np.nan) for row in own_rows])) for name in SCORES}
     return table
 
 
 def markdown_table(rows: Sequence[Row]) -> str:
     lines = [["R", "Model", *SCORES], ["---"] * (2 + len(SCORES))]
     for (rate, model), values in means(rows).items():
-        figures = (
-            f"{value:.{1 if name in ('AngErr', 'PSNR', 'Seconds') else 3}f}"
-            for name, value in zip(SCORES, values, strict=True)
-        )
+        figures = (f"{value:.{1 if name in WITH_ONE_DECIMAL else 3}f}" for name, value in values.items())
         lines.append([f"{rate:g}", model.replace("|", "\\|"), *figures])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def write_curves(rows: Sequence[Row], path: Path) -> None:
-    figure, table = Figure(figsize=(13, 8), layout="constrained"), means(rows)
+    """Plot each score's mean against R, with a line for each model."""
+    figure, table = Figure(figsize=(15, 8), layout="constrained"), means(rows)
+    plotted = [name for name in SCORES if name not in NOT_PLOTTED]
     models = list(dict.fromkeys(row.model for row in rows))
-    for number, (name, axes) in enumerate(zip(SCORES, figure.subplots(3, 4).flat, strict=True)):
+    for name, axes in zip(plotted, figure.subplots(3, 5).flat, strict=True):
         lines = []
         for model in models:
             rates = [rate for rate, other in table if other == model]
-            lines += axes.plot(rates, [table[rate, model][number] for rate in rates], marker="o")
+            lines += axes.plot(rates, [table[rate, model][name] for rate in rates], marker="o")
+            if f"Ref{name}" in SCORES:
+                axes.plot(rates, [table[rate, model][f"Ref{name}"] for rate in rates], "k--", marker="_")
         axes.set(title=name, xlabel="R")
     legend = figure.legend(lines, models, loc="outside lower center", ncols=min(len(models), 8))
     for text in legend.get_texts():
@@ -76,12 +84,14 @@ class Comparison:
     """One slice of each model's images, where and when the reference's flow is strongest."""
 
     def __init__(self, case: ScoredCase) -> None:
+        # Without any flow, the small term picks the slice with most of the region.
         strength = (np.square(flow_phase(case.reference)).sum(0) + 1e-6) * case.roi
         self._at = np.unravel_index(strength.sum((2, 3)).argmax(), strength.shape[:2])
-        self._reference, self._roi = self.cut(case.reference), case.roi[self._at[1]]
+        self._reference = self.cut(case.reference)
         self._aspect = case.scan.acquired.geometry.voxel_mm[1] / case.scan.acquired.geometry.voxel_mm[0]
 
     def cut(self, images: np.ndarray) -> np.ndarray:
+        """Return that slice ``(V, Y, X)`` of ``images (V, T, Z, Y, X)``."""
         return images[:, self._at[0], self._at[1]].copy()
 
     def write(self, slices: Mapping[str, np.ndarray], title: str, path: Path) -> None:
@@ -93,9 +103,9 @@ class Comparison:
             velocity = flow_phase(images) / np.pi
             panels = {
                 "magnitude": (np.abs(images[0]) / white, "gray", 1),
-                "magnitude error": (np.abs(np.abs(images[0]) - np.abs(self._reference[0])) / white, "magma", 0.3),
+                "magnitude error": (np.abs(np.abs(images[0]) - np.abs(self._reference[0])) / white, "magma", TOP_ERROR),
                 "speed / VENC": (np.linalg.norm(velocity, axis=0) * has_signal, "viridis", 1),
-                "velocity error / VENC": (np.linalg.norm(velocity - true, axis=0) * has_signal, "magma", 0.3),
+                "velocity error / VENC": (np.linalg.norm(velocity - true, axis=0) * has_signal, "magma", TOP_ERROR),
             }
             column[0].set_title(name, parse_math=False)
             for axes, row, (label, (values, colours, top)) in zip(column, grid, panels.items(), strict=True):

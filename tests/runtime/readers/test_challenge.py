@@ -121,11 +121,12 @@ def test_the_voxel_size_comes_from_the_field_of_view_or_is_asked_for(root, tmp_p
 
 def test_flow_eval_scores_cases_and_simulations(root, tmp_path):
     run(simulate_main, "-o", tmp_path / "scan.h5", "--matrix", "3,36,12", "--frames", 6, "--rate", 6)
-    models = ("--model", "default,zero-filled", "--pytorch")
+    models = ("--model", "default,zero-filled", "--pytorch", "--only", "scores")
     finished = run(eval_main, root, tmp_path / "scan.h5", "-o", tmp_path / "out", *models, "--rates", "1,6")
     assert finished.exit_code == 0
     rows = list(csv.DictReader((tmp_path / "out" / "scores.csv").read_text("utf-8-sig").splitlines()))
-    assert [(row["R"], row["model"]) for row in rows] == [(r, m) for r in "166" for m in ("default", "zero-filled")]
+    assert [row["R"] for row in rows] == list("116666")
+    assert [row["model"] for row in rows] == ["cg-sense (for default)", *["zero-filled", "default"] * 2, "zero-filled"]
     perfect = {"RelErr": 0, "SSIM": 1, "Slope": 1, "PeakErr": 0, "NetFlowErr": 0, "CurveErr": 0, "TimeCorr": 1}
     assert {name: float(rows[1][name]) for name in perfect} == pytest.approx(perfect, abs=1e-4)
     for learned, plain in (rows[2:4], rows[4:]):
