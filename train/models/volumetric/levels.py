@@ -40,9 +40,11 @@ class Level:
         self.blur = Blur(self.still)
         used, weights, noise = sample_terms
         strength = maps.square().sum(5).flatten(3).mean(3)[:, :, None]
-        power = _by_frame(residual.detach().square() * used) / _by_frame(used * strength).clamp_min(1e-6)
+        noise = noise.clamp_min(1e-6)
+        trust = used / noise
+        power = _by_frame(residual.detach().square() * trust) / _by_frame(trust * strength).clamp_min(1e-6)
         expected = (ERROR_SHARE * _spread(power) + 1e-6) / weights.clamp_min(1e-3)
-        gains = used / (expected * strength + noise.clamp_min(1e-6))
+        gains = used / (expected * strength + noise)
         # A coarse voxel stands for several, and gathers the gradient of each.
         area = (4 - 2 * planes.is_2d) if self._is_coarse else 1
         points = planes.partitions * planes.lines * sense.readout * planes.encodings
@@ -51,7 +53,7 @@ class Level:
         peak = _by_frame((gains * strength).square() / weights.clamp_min(1e-3)) / total
         self._gains = gains * _spread(1 / (area * (area * total / points + PEAK_SHARE * peak)))
         density = total.square() / (_by_frame(shares.square()) + 1e-4) * area / points
-        level = _by_frame(noise * used).sum(1, keepdim=True) / _by_frame(used).sum(1, keepdim=True).clamp_min(1.0)
+        level = _by_frame(used).sum(1, keepdim=True) / _by_frame(trust).sum(1, keepdim=True).clamp_min(1e-6)
         ones = torch.ones_like(density)
         self._conditions = [
             (density + 1e-3).log() / 2 + 1,
