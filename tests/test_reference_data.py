@@ -4,6 +4,7 @@ import shutil
 import subprocess
 from itertools import product
 
+import chest
 import h5py
 import numpy as np
 import pytest
@@ -65,6 +66,15 @@ def test_the_in_vivo_offset_is_removed(rate, test_data):
     assert result.wraps is None or not any(
         result.wraps[0][:, disc].any() for disc in aorta_masks(images.shape).values()
     )
+
+
+@pytest.mark.parametrize("case", ["gated", *(pytest.param(case, marks=pytest.mark.slow) for case in chest.CASES[1:])])
+def test_the_chest_is_better_than_in_release_0_1_0_and_its_stated_error_holds(case, test_data):
+    scores = chest.score_chest(reconstruct(chest.chest_scan(test_data, case)), test_data)
+    released = {"gated": 0.165, "snr-8": 0.315, "spikes": 0.195, "folded": 0.198, "breathing": 0.196}
+    assert scores.velocity.relative_error < 0.9 * released[case]
+    assert scores.velocity.slope == pytest.approx(1, abs=0.04)
+    assert 0.8 <= scores.within_interval <= 0.95
 
 
 def test_the_official_flowvn_and_scorer_are_reproduced(test_data, tmp_path):

@@ -10,6 +10,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
+COVERED_SHARES = (0.85, 1.15)
+"""Frames count as one whole heartbeat if they span between these shares of its length."""
+NO_ORIENTATION = "state no orientation"
+"""These words in a warning are how a stored result says that its affine does not place it in the patient."""
+
 
 @dataclass(frozen=True)
 class OverSlices:

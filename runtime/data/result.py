@@ -14,7 +14,7 @@ from flowinfer.runtime.data.axes import PATIENT_AXES
 from flowinfer.runtime.data.corrections import Checks, Correction
 from flowinfer.runtime.data.header import Header
 from flowinfer.runtime.data.provenance import Provenance
-from flowinfer.runtime.data.records import Reading, Remarkable, Remarks, Solution
+from flowinfer.runtime.data.records import NO_ORIENTATION, Reading, Remarkable, Remarks, Solution
 from flowinfer.runtime.data.series import Acquired
 
 ALONG_AXIS_COSINE = 0.999
@@ -126,6 +126,11 @@ class Result(Remarkable):
     def frame_ms(self) -> float:
         """The mean time between frames, which is 0 if the scan has one frame or no time stamps."""
         return float(np.ptp(self.times_ms)) / max(1, len(self.times_ms) - 1)
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether the affine places the images in the patient, which needs the scan's orientation."""
+        return not any(NO_ORIENTATION in warning for warning in self.remarks.warnings)
 
     @property
     def series_name(self) -> str:

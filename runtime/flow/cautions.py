@@ -9,10 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flowinfer.runtime.data.axes import PATIENT_AXES
 from flowinfer.runtime.data.corrections import STILL_ALIASED
+from flowinfer.runtime.data.records import COVERED_SHARES
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.flow.regions import BEYOND_THE_IMAGES, Region
-from flowinfer.runtime.flow.timing import timing_problem
+from flowinfer.runtime.flow.timing import frame_durations_ms, timing_problem
 
 VOLUMES = ("net_volume_ml", "forward_volume_ml", "backward_volume_ml", "regurgitant_fraction", "mean_flow_ml_s")
 FLOWS = (*VOLUMES, "peak_flow_ml_s")
@@ -45,8 +47,19 @@ def count_in_lumen(is_marked: np.ndarray, region: Region) -> int:
 
 
 def _timing(result: Result, region: Region) -> Iterator[Caution]:
+    longest_ms = COVERED_SHARES[1] * (result.reading.cycle_ms or np.inf)
     if problem := timing_problem(result.times_ms):
         yield Caution(f"{problem}, so there are no volumes", VOLUMES, withholds=True)
+    elif result.reading.real_time or frame_durations_ms(result.times_ms).sum() > longest_ms:
+        yield Caution("the frames are not those of one heartbeat, so there are no volumes", VOLUMES, withholds=True)
+
+
+def _placement(result: Result, region: Region) -> Iterator[Caution]:
+    """Flow is velocity across a plane, so the two must be known in the same axes."""
+    stated = result.provenance.settings.get("directions") or ()
+    if not result.is_placed and any(name.lstrip("-") in PATIENT_AXES for name in stated):
+        advice = "state the directions as read, phase and slice"
+        yield Caution(f"the velocity is in patient axes and the images are not; {advice}", FLOWS, withholds=True)
 
 
 def _inferred_frames(result: Result, region: Region) -> Iterator[Caution]:
@@ -90,4 +103,4 @@ def _reconstruction(result: Result, region: Region) -> Iterator[Caution]:
     yield from (Caution(line) for line in result.remarks.warnings if STILL_ALIASED not in line)
 
 
-CHECKS = (_timing, _inferred_frames, _lumen, _signal, _unwrapping, _aliasing, _reconstruction)
+CHECKS = (_timing, _placement, _inferred_frames, _lumen, _signal, _unwrapping, _aliasing, _reconstruction)

@@ -37,8 +37,6 @@ SMALLEST_SHARE = 0.05
 """Vessels are listed down to this share of the largest one's systolic flow."""
 ARTERIAL_PULSE = 2.4
 """An artery's peak flow is at least this many times its mean; a caval vein's is about twice."""
-NO_ORIENTATION = "state no orientation"
-"""This is how the reconstruction warns that the images are not placed in the patient."""
 
 
 @dataclass(frozen=True)
@@ -79,12 +77,11 @@ def find_vessels(result: Result) -> list[Vessel]:
         flow = flow_through_region(result, lumen_region(field.grid, middle, ()))
         return bool(flow.flow_ml_s.max() >= ARTERIAL_PULSE * (flow.flow_ml_s @ cycle_shares(flow.times_ms)))
 
-    is_placed = not any(NO_ORIENTATION in warning for warning in result.remarks.warnings)
-    aorta = find_aorta(lines, is_artery) if is_placed else None
+    aorta = find_aorta(lines, is_artery) if result.is_placed else None
     named = _aortas(result, field, aorta, lines) if aorta else []
     used = (aorta.ascending.line, aorta.descending.line) if aorta else ()
     others = [entry for number, entry in enumerate(found) if number not in used]
-    if is_placed and not aorta and find_aorta(lines, is_artery, up=-1):
+    if result.is_placed and not aorta and find_aorta(lines, is_artery, up=-1):
         caution = Caution("what looks like the aorta flows backwards; are all the velocity directions reversed?", FLOWS)
         others = [(line, flow.with_caution(caution)) for line, flow in others]
     return named + [Vessel.along(f"vessel {number}", flow, line) for number, (line, flow) in enumerate(others, 1)]

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.interpolate import make_interp_spline
 
 from flowinfer.runtime.data.limits import MAX_ENCODINGS, MAX_FRAMES
-from flowinfer.runtime.data.records import Remarks
+from flowinfer.runtime.data.records import COVERED_SHARES, Remarks
 from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.errors import FlowError
 
@@ -14,8 +14,6 @@ THIN_SHARE = 0.5
 """A frame with under this share of the median frame's samples, in any encoding, is mostly inferred."""
 RESET_SHARE = 0.5
 """A stamp below this share of the previous frame's time counts from the next R wave. Beats vary by far less."""
-COVERED_SHARES = (0.85, 1.15)
-"""Frames that span a share of the heartbeat in this range stand for one beat."""
 
 
 def count_frames(encoding: np.ndarray, frame: np.ndarray, encodings: int, counter: str, is_repetition: bool) -> int:

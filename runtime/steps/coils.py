@@ -12,7 +12,7 @@ from flowinfer.runtime.data.readouts import joined_heads
 from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.data.series import Scan
 from flowinfer.runtime.solve.calibration import has_calibration
-from flowinfer.runtime.steps.accumulate import gather
+from flowinfer.runtime.sorting.held import gather
 from flowinfer.runtime.steps.base import Context, Step
 
 FAULTY_NOISE_RATIO = 4.0

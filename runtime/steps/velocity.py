@@ -116,8 +116,6 @@ def _with_peak(result: Result, acquired: Acquired) -> Result:
 
 
 def _with_divergence(result: Result, acquired: Acquired) -> Result:
-    if not acquired.has_orientation:
-        return result
     stated = acquired.encoding.directions
     check = check_directions(result.velocity, result.mask, result.affine, stated, acquired.geometry.axes)
     if check is None:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from flowinfer.runtime.data.axes import IMAGE_AXES
+from flowinfer.runtime.data.records import NO_ORIENTATION
 from flowinfer.runtime.data.result import ALONG_AXIS_COSINE, Result
 from flowinfer.runtime.flow.field import component_weights, is_volume
 from flowinfer.runtime.flow.grid import Grid, plane_axes, unit
 from flowinfer.runtime.flow.quantities import Flow
-from flowinfer.runtime.flow.vessels import NO_ORIENTATION
 
 SIDES = (("R", "L"), ("A", "P"), ("F", "H"))
 """The letters at the low and the high end of each LPS axis."""

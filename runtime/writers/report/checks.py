@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from flowinfer.runtime.data.corrections import STILL_ALIASED, BackgroundCorrection, Correction, Unwrapping
+from flowinfer.runtime.data.records import NO_ORIENTATION
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.flow.quantities import CONSERVED_SCATTER
 from flowinfer.runtime.flow.timing import frame_durations_ms, timing_problem
-from flowinfer.runtime.flow.vessels import NO_ORIENTATION, Vessel
+from flowinfer.runtime.flow.vessels import Vessel
 from flowinfer.runtime.solve.residual import POOR_FIT
 from flowinfer.runtime.writers.report.findings import Findings, vencs_cm_s
 from flowinfer.runtime.writers.report.markup import capitalised, number, sentence

@@ -88,6 +88,20 @@ def test_times_that_no_heart_has_give_no_volumes(times_ms, problem, tube):
     assert "net_volume_ml" in caution.numbers
 
 
+@pytest.mark.parametrize("reading", [{"real_time": True}, {"cycle_ms": 700}])
+def test_frames_that_are_not_those_of_one_beat_give_no_volumes(reading, tube):
+    summary = flow_through_plane(replace(tube, reading=tube.reading.changed(**reading)), CENTRE_MM).summary()
+    assert np.isnan(summary["net_volume_ml"])
+    assert summary["peak_flow_ml_s"] == pytest.approx(FLOW_ML_S.max(), rel=0.005)
+
+
+@pytest.mark.parametrize(("directions", "has_flow"), [(["RL", "AP", "FH"], False), (["read", "phase", "slice"], True)])
+def test_without_an_orientation_only_the_images_own_axes_give_a_flow(directions, has_flow, tube):
+    provenance = tube.provenance.changed(settings={"directions": directions})
+    unplaced = replace(tube, provenance=provenance).warned("the readouts state no orientation")
+    assert np.isfinite(flow_through_plane(unplaced, CENTRE_MM).summary()["net_volume_ml"]) == has_flow
+
+
 def test_a_region_serves_another_result_on_its_grid(tube):
     region = flow_through_plane(tube, CENTRE_MM).region
     halved = flow_through_region(replace(tube, velocity=tube.velocity / 2), region)

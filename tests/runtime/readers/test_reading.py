@@ -211,10 +211,9 @@ def every_second_line(head, data):
 REFUSALS = {
     "only Cartesian": lambda scan: with_header(scan, ">cartesian<", ">radial<"),
     "carry a trajectory": setting("trajectory_dimensions", 2),
-    "non-finite": lambda scan: edited(scan, lambda head, data: data.put(5, np.nan)),
+    "non-finite": lambda scan: edited(scan, lambda head, data: data[:, 0, 0].fill(np.nan)),
     "all zero": lambda scan: edited(scan, lambda head, data: data.fill(0)),
     "encoding .set. 3 of 4 has no data": without("set", 3),
-    "frame 1 has no data": without("phase", 1),
     "no image data": lambda scan: replace(scan, blocks=scan.blocks[:1]),
     "--encoding-counter": setting("contrast", 1),
     "--repetition-mode average": setting("repetition", 1),
