@@ -7,34 +7,26 @@ from pathlib import Path
 
 import numpy as np
 from reference_cases import AORTAS, IN_VIVO_VENC_CM_S, in_vivo_images, in_vivo_scan
-from scipy.spatial.transform import Rotation
 
-from flowinfer.runtime import Geometry, KSpace, Result, flow_through_plane, reconstruct
-from flowinfer.runtime.data.fourier import to_kspace
+from flowinfer.runtime import Result, flow_through_plane, reconstruct
 from flowinfer.runtime.flow.vessels import Vessel, find_vessels
-from flowinfer.train.simulation.aorta import HEARTBEAT_MS
-from flowinfer.train.simulation.aorta_scan import simulate_scan, standard_geometry
-from flowinfer.train.simulation.coils import complex_noise
-from flowinfer.train.simulation.patterns import sampling_mask
-from flowinfer.train.simulation.protocol import Pattern, Protocol
+from flowinfer.train.simulation.aorta_scan import simulate_scan
+from flowinfer.train.simulation.protocol import Orientation, Pattern, Protocol
+from flowinfer.train.simulation.true_flow import true_flow
 
 RATE = 30
 PAPERS = Protocol(matrix=(108, 84, 18), frames=28, rate=RATE)
 SMALL = Protocol(matrix=(56, 72, 28), frames=16, rate=RATE)
-SAGITTAL = standard_geometry(SMALL.matrix).axes
-TILT = Rotation.from_euler("xyz", [25, 10, -15], degrees=True).as_matrix()
-ORIENTATIONS = {
-    "sagittal, the papers' size": (PAPERS, standard_geometry(PAPERS.matrix)),
-    "axial": (replace(SMALL, matrix=(40, 64, 44)), Geometry((2.8, 2.8, 3.0), np.eye(3), np.array([0.0, 0, 35]))),
-    "oblique": (SMALL, Geometry((3.2, 2.8, 2.8), SAGITTAL @ TILT.T, np.array([0.0, 0, 15]))),
+PHANTOMS = {
+    "sagittal, the papers' size": PAPERS,
+    "axial": replace(SMALL, matrix=(40, 72, 44), orientation=Orientation.AXIAL),
+    "oblique": replace(SMALL, orientation=Orientation.OBLIQUE),
+    "with regurgitation": replace(SMALL, matrix=(56, 72, 24), regurgitant_fraction=0.3),
 }
 CHEST_TRUTH = {"ascending aorta": ((-4, -42, 51), 51, 48), "descending aorta": ((20, 19, -6), 48, 109)}
 """A point, and the volume in mL and the peak in cm/s there, as stated with the scan. Its stored truth lacks the wall's
 voxels, so elsewhere it gives peaks but no volumes."""
 CHEST_VENC_CM_S = 150
-REGURGITATION = 0.3
-DIASTOLE = (0.4, 0.95)
-"""Blood runs back between these shares of the cycle."""
 DISC_MARGIN_MM = 5
 
 
@@ -68,38 +60,11 @@ def compare(vessel: Vessel, true: dict[str, float]) -> None:
 
 
 def phantom() -> None:
-    for name, (protocol, geometry) in ORIENTATIONS.items():
-        scan, truth = simulate_scan(protocol, geometry)
-        result, vessels = solve_and_find(f"phantom, {name}", scan)
+    for name, protocol in PHANTOMS.items():
+        _, vessels = solve_and_find(f"phantom, {name}", simulate_scan(protocol)[0])
         for vessel in vessels:
-            compare(vessel, true_numbers(result, truth.velocity, vessel))
+            compare(vessel, true_flow(protocol, vessel.flow.centre_mm))
     solve_and_find("phantom without flow", simulate_scan(replace(SMALL, matrix=(32, 64, 20), peak_cm_s=0))[0])
-
-
-def regurgitation() -> None:
-    """Add a backward flow in diastole to the phantom, with the profile of its systolic flow."""
-    protocol = replace(SMALL, matrix=(56, 72, 24))
-    geometry, frames = standard_geometry(protocol.matrix), protocol.frames
-    _, truth = simulate_scan(protocol, geometry)
-    wave = truth.velocity[2, :, truth.roi].T @ np.sign(truth.velocity[2, frames // 5, truth.roi])
-    peak = int(wave.argmax())
-    leak = np.sin(np.pi * np.clip((np.arange(frames) / frames - DIASTOLE[0]) / np.diff(DIASTOLE), 0, 1))
-    curves = wave - np.linspace(0, 1, 1000)[:, None] * leak * wave[peak]
-    fractions = np.maximum(-curves, 0).sum(1) / np.maximum(curves, 0).sum(1)
-    shares = (curves[np.abs(fractions - REGURGITATION).argmin()] - wave) / wave[peak]
-    added = truth.velocity[:, peak, None] * shares[:, None, None, None].astype(np.float32)
-    images = truth.images.copy()
-    images[1:] *= np.exp(1j * np.pi / protocol.venc_cm_s * np.tensordot(geometry.axes, added, 1))
-
-    rng = np.random.default_rng(0)
-    kspace = np.empty((*images.shape[:2], *truth.maps.shape), np.complex64)
-    for index in np.ndindex(images.shape[:2]):
-        noise = complex_noise(truth.maps.shape, rng) / protocol.snr
-        kspace[index] = to_kspace(images[index] * truth.maps, (1, 2, 3)) + noise
-    scan = KSpace(kspace, sampling_mask(protocol.pattern, images.shape[:4], RATE, rng), geometry, HEARTBEAT_MS / frames)
-    result, vessels = solve_and_find("regurgitation", scan, venc=protocol.venc_cm_s, directions="read,phase,slice")
-    for vessel in vessels:
-        compare(vessel, true_numbers(result, truth.velocity + added, vessel))
 
 
 def chest(data: Path, background: int | str) -> None:
@@ -136,4 +101,3 @@ if __name__ == "__main__":
         chest(Path(sys.argv[1]), background="off")
         in_vivo(Path(sys.argv[1]))
     phantom()
-    regurgitation()

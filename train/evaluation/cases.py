@@ -25,8 +25,8 @@ from flowinfer.train.data.recorded import FULL_RATE, moving_blood
 from flowinfer.train.evaluation.challenge_scores import challenge_scores, msac_phase, without_background
 from flowinfer.train.evaluation.scores import flow_scores, temporal_scores
 from flowinfer.train.evaluation.undersampling import DrawnPattern, Undersampling, is_fully_sampled, undersample
-from flowinfer.train.simulation.aorta_scan import Truth
 from flowinfer.train.simulation.protocol import Pattern
+from flowinfer.train.simulation.truth import Truth
 
 SCORES = (
     *("RelErr", "AngErr", "nRMSE", "SSIM", "ComplexDiffErr", "PSNR"),
@@ -112,7 +112,8 @@ class ScoredCase:
         if not (truth_path := path.with_name(f"{path.stem}.truth.npz")).exists():
             return cls.of(name, path, roi=roi, **reading)
         truth = Truth.load(truth_path)
-        return cls.of(name, path, truth.maps, truth.images, truth.roi if roi is None else roi, **reading)
+        maps = None if truth.is_folded else truth.maps  # Only estimated maps reach the body that folds in.
+        return cls.of(name, path, maps, truth.images, truth.roi if roi is None else roi, **reading)
 
     def undersampled(self, rates: Sequence[float], pattern: Pattern, seed: int) -> list[tuple[float, Scan]]:
         """Return the ``variants`` of one of our patterns at these rates."""
