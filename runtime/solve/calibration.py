@@ -10,12 +10,24 @@ from flowinfer.runtime.data.sampling import Sampling
 
 BLUR_POINTS = 2.5
 """The first guess at the maps comes from a Gaussian window of k-space that is this wide."""
+MAX_REGULAR_COVERAGE = 0.9
 
 
 def has_calibration(sampling: Sampling) -> bool:
     """Return False if all samples lie on one coarser lattice, so that image and folded image cannot be told apart."""
     spread = np.abs(scipy.fft.fft2(sampling.mask.any((0, 1)).astype(np.float64))).ravel()
     return not (spread[1:] > (1 - 1e-9) * spread[0]).any()
+
+
+def is_regular(sampling: Sampling) -> bool:
+    """Return True if the frames mostly skip the same points, so that even the mean over time has to be unfolded."""
+    seen = sampling.mask.mean((0, 1))
+    return bool((seen > 0).mean() < MAX_REGULAR_COVERAGE and np.average(seen, weights=seen) > 0.5)
+
+
+def spread_planes(readout: int, most: int) -> np.ndarray:
+    """Return at most so many readout positions, evenly spread from the first to the last."""
+    return np.linspace(0, readout - 1, min(readout, most)).round().astype(int)
 
 
 def pooled_centre(samples: np.ndarray, sampling: Sampling, band: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:

@@ -9,11 +9,12 @@ from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.data.series import Scan
 from flowinfer.runtime.engines.contract import PreparationConstants
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.solve.calibration import has_calibration
+from flowinfer.runtime.solve.calibration import has_calibration, is_regular
 from flowinfer.runtime.solve.plane_maps import plane_maps
 from flowinfer.runtime.solve.scan_maps import fit_scan_maps
 from flowinfer.runtime.solve.sense import normalise_maps
 from flowinfer.runtime.solve.static import tile_data
+from flowinfer.runtime.solve.subspaces import with_subspaces
 
 PIECE_PLANES = 8
 
@@ -32,7 +33,7 @@ def maps_of(scan: Scan, constants: PreparationConstants) -> TileMaps:
             "the same regular lines are skipped in every frame and there are no usable reference lines, "
             "so coil maps cannot be estimated; supply them with --coil-maps"
         )
-    return estimate_maps(*(scan.calibration or (scan.samples, scan.sampling)), constants)
+    return estimate_maps(*(scan.calibration or (scan.samples, scan.sampling)), constants, scan.sampling)
 
 
 def with_maps(scan: Scan, constants: PreparationConstants) -> Scan:
@@ -46,10 +47,16 @@ def with_maps(scan: Scan, constants: PreparationConstants) -> Scan:
     return replace(scan, samples=samples, maps=np.concatenate([tile.maps for tile in tiles], 3))
 
 
-def estimate_maps(samples: np.ndarray, sampling: Sampling, constants: PreparationConstants) -> TileMaps:
-    """Estimate maps from ``samples (N, C, X)``, in the way that a model was trained with."""
+def estimate_maps(
+    samples: np.ndarray, sampling: Sampling, constants: PreparationConstants, imaged: Sampling | None = None
+) -> TileMaps:
+    """Estimate maps from ``samples (N, C, X)``, in the way that a model was trained with.
+
+    If these are separate reference lines, ``imaged`` is the sampling of the scan that the maps are for.
+    """
     if constants.coil_maps == "whole-scan":
-        return fit_scan_maps(samples, sampling)
+        smooth = fit_scan_maps(samples, sampling)
+        return with_subspaces(smooth, samples, sampling) if is_regular(imaged or sampling) else smooth
     if sampling.shape[2] > 1:
         return lambda x: plane_maps(samples[..., x], sampling)
     whole_slice = plane_maps(samples, sampling)

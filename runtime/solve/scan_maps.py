@@ -1,7 +1,7 @@
 """Coil maps that are smooth over the whole scan, and reach past its edges to the body that folds over.
 
 k-t patterns have no calibration block, and even pooled over all frames the centre of k-space has holes. So image and
-maps are fitted in turn, as in JSENSE (Ying and Sheng, MRM 2007), and each image fills the holes for the next maps.
+maps are fitted in turn to the acquired points, as in JSENSE (Ying and Sheng, MRM 2007).
 
 A voxel that holds both chest wall and back fits no smooth map. So the fit grows from the middle outwards, and leaves
 such voxels out. What the maps cannot explain there goes to a second set, as in ESPIRiT (Uecker et al., MRM 2014).
@@ -18,9 +18,9 @@ import scipy.ndimage
 
 from flowinfer.runtime.data.fourier import TINY
 from flowinfer.runtime.data.sampling import Sampling
-from flowinfer.runtime.solve.calibration import blurred, pooled_centre
+from flowinfer.runtime.solve.calibration import blurred, pooled_centre, spread_planes
 from flowinfer.runtime.solve.sense import Sense, normalise_maps
-from flowinfer.runtime.solve.smooth_fields import Grid, SmoothField, interpolated, positions
+from flowinfer.runtime.solve.smooth_fields import FieldFit, Grid, SmoothField, interpolated, positions
 from flowinfer.runtime.solve.static import brightness
 
 
@@ -42,7 +42,7 @@ UNFOLDING_ROUNDS = (
     Round(0.6, 0.22, 1e-4),
     Round(0.6, 0.25, 4e-5),
 )
-"""The first round of each fits blurred coil images, and the later ones fit completed k-space."""
+"""The first round of each fits blurred coil images, and the later ones fit k-space."""
 BAND_3D = (20, 40, 14)
 BAND_2D = (1, 64, 64)
 """The most partitions, lines and readout positions that are fitted."""
@@ -55,6 +55,7 @@ MARGINS = (0.15, 0.3, 0.0)
 NO_MARGINS = (0.0, 0.0, 0.0)
 MIN_COILS_TO_UNFOLD = 3
 IMAGE_STEPS = 4
+MAP_STEPS = 3
 IMAGE_DAMPING = 1e-3
 FAINT = 0.1
 """Signal beyond the edges is half believed if it has this share of the tissue's magnitude, and stands out of noise."""
@@ -79,13 +80,17 @@ class ScanMaps:
     shape: tuple[int, int, int]
     """``(Z, Y, X)``."""
 
+    def in_view(self, x: slice) -> np.ndarray:
+        """Return the maps ``(C, Z, Y, X)`` of the field of view alone."""
+        return self.within.unit_on(_grid(self.shape, NO_MARGINS, x))
+
     def __call__(self, x: slice = slice(None)) -> np.ndarray:
         """Return the maps ``(C, Z, Y, X)`` of the readout positions ``x``, with a root sum of squares of 1.
 
         Where the body folds over, Z and Y have margins, in which the maps are scaled by the ``belief``.
         """
         if self.beyond is None:
-            return self.within.unit_on(_grid(self.shape, NO_MARGINS, x))
+            return self.in_view(x)
         grid = _grid(self.shape, MARGINS, x)
         belief = interpolated(self.belief, self.grid, grid)
         belief *= belief > MIN_BELIEF
@@ -96,7 +101,7 @@ class ScanMaps:
             kept = np.arange(unused, len(is_used) - unused)
             belief, grid[axis] = belief.take(kept, axis), grid[axis][kept]
         z, y = _view(grid, self.shape)
-        inner = self.within.unit_on([grid[0][z], grid[1][y], grid[2]])
+        inner = self.in_view(x)
         if inner.shape[1:] == belief.shape:
             return inner
         maps = self.beyond.unit_on(grid) * belief
@@ -122,7 +127,7 @@ class _Centre:
         is_2d = self._shape[0] == 1
         self._band = np.minimum(self._shape, BAND_2D if is_2d else BAND_3D).tolist()
         self._terms = TERMS_2D if is_2d else TERMS_3D
-        self._planes = np.linspace(0, self._shape[2] - 1, self._band[2]).round().astype(int)
+        self._planes = spread_planes(self._shape[2], self._band[2])
         kspace, self._weights = pooled_centre(samples[..., self._planes], sampling, self._band[:2])
         self._kspace = kspace / max(np.abs(kspace).max(), TINY)
         self._without_maps = Sense(np.ones((samples.shape[1], *self._band), np.complex64))
@@ -134,7 +139,7 @@ class _Centre:
         for rule in PLAIN_ROUNDS[1:]:
             maps = within.unit_on(self.grid)
             image, _, left = self._solve(maps, image)
-            within = self._fit(maps * image + left, maps, rule)
+            within = self._refit(maps, image, rule.roughness) if image.any() else within
         return ScanMaps(within, None, np.zeros(image.shape, np.float32), self.grid, self._shape), _energy(left).sum()
 
     def fit_unfolding(self) -> tuple[ScanMaps, float]:
@@ -144,7 +149,7 @@ class _Centre:
 
         def fit_beyond(weighted: np.ndarray, weights: np.ndarray) -> SmoothField:
             span = [SPAN + 2 * margin for margin in MARGINS]
-            return SmoothField.fit(weighted, weights, wide, terms=TERMS_BEYOND, span=span, roughness=1e-5)
+            return FieldFit(weights, wide, terms=TERMS_BEYOND, span=span, roughness=1e-5).solve(weighted)
 
         # The maps near each edge are the first guess for what lies beyond it.
         beyond = fit_beyond(within.unit_on([along.clip(-0.4, 0.4) for along in wide]), np.ones_like(belief))
@@ -200,8 +205,22 @@ class _Centre:
             coil_images * (image.conj() * counts) + 1e-6 * maps,
             np.square(np.abs(image)) * counts + 1e-6,
         )
-        return SmoothField.fit(
-            weighted, weights, self.grid, terms=self._terms, span=[SPAN] * 3, roughness=rule.roughness
+        return FieldFit(weights, self.grid, terms=self._terms, span=[SPAN] * 3, roughness=rule.roughness).solve(
+            weighted
+        )
+
+    def _refit(self, maps: np.ndarray, image: np.ndarray, roughness: float) -> SmoothField:
+        """Fit new maps to the acquired points alone. Holes that the last ``maps`` filled would hold the fit back."""
+        energy = np.square(np.abs(image))
+        fit = FieldFit(energy, self.grid, terms=self._terms, span=[SPAN] * 3, roughness=roughness)
+        weights, conjugate = np.sqrt(self._weights), image.conj()
+        acquired = self._without_maps.coil_images(self._kspace * weights[..., None, None])
+        start = fit.solve(maps * energy)
+        return fit.refine(
+            start,
+            acquired * conjugate,
+            lambda field: self._without_maps.filtered(field * image, weights) * conjugate,
+            MAP_STEPS,
         )
 
 

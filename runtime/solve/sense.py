@@ -70,6 +70,12 @@ class Sense:
         """Map gridded k-space ``(Z, Y, C, X)`` to the image of each coil, ``(C, Z, Y, X)``."""
         return self._to_coil_images(np.ascontiguousarray(kspace.transpose(0, 2, 3, 1))).transpose(1, 0, 3, 2)
 
+    def filtered(self, coil_images: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Multiply the k-space of ``coil_images (C, Z, Y, X)`` by ``weights (Z, Y)``."""
+        kspace = _transformed(np.ascontiguousarray(coil_images.transpose(1, 0, 3, 2)), self._along_z, self._along_y.T)
+        kspace *= weights[:, None, None]
+        return self._to_coil_images(kspace).transpose(1, 0, 3, 2)
+
     def solve(
         self, back_projection: np.ndarray, weights: np.ndarray, *, start: np.ndarray, damping: float, steps: int
     ) -> np.ndarray:

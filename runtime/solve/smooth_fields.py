@@ -1,6 +1,6 @@
 """Smooth vector fields in Z, Y and X, as short cosine series. Unlike a Fourier series these need not wrap round."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,37 +46,68 @@ class SmoothField:
         """Return the field ``(C, Z, Y, X)``, scaled to a length of 1 in each voxel."""
         return normalise_maps(along_axes(self.series, _cosines(grid, self.series.shape[1:], self.span)))[0]
 
-    @classmethod
-    def fit(
-        cls,
-        weighted: np.ndarray,
-        weights: np.ndarray,
-        grid: Grid,
-        *,
-        terms: Sequence[int],
-        span: Sequence[float],
-        roughness: float,
-    ) -> "SmoothField":
-        """Fit at most so many ``terms`` by least squares, with a penalty on curvature.
 
-        ``weighted (C, Z, Y, X)`` is the target times the ``weights (Z, Y, X)``.
-        """
+class FieldFit:
+    """Least squares for at most so many ``terms``, with ``weights (Z, Y, X)`` and a penalty on curvature."""
+
+    def __init__(
+        self, weights: np.ndarray, grid: Grid, *, terms: Sequence[int], span: Sequence[float], roughness: float
+    ) -> None:
         terms = [min(most, len(along)) for most, along in zip(terms, grid, strict=True)]
-        basis = _cosines(grid, terms, span)
-        products = [(matrix[:, :, None] * matrix[:, None]).reshape(len(matrix), -1).T for matrix in basis]
+        self._span, self._basis = span, _cosines(grid, terms, span)
+        products = [(matrix[:, :, None] * matrix[:, None]).reshape(len(matrix), -1).T for matrix in self._basis]
         by_axis = along_axes(weights[None].astype(np.float64), products).reshape(np.repeat(terms, 2))
         gram = by_axis.transpose(0, 2, 4, 1, 3, 5).reshape(np.prod(terms), -1)
-        curvature = np.square(np.indices(terms)).sum(0).ravel()
-        gram[np.diag_indices_from(gram)] += roughness * max(gram[0, 0], TINY) * (1 + curvature) ** 2
-        projected = along_axes(weighted, [matrix.T for matrix in basis]).reshape(len(weighted), -1)
-        factors = scipy.linalg.cho_factor(gram.T, overwrite_a=True, check_finite=False)
-        real, imag = np.split(scipy.linalg.cho_solve(factors, np.vstack([projected.real, projected.imag]).T).T, 2)
-        return cls((real + 1j * imag).astype(np.complex64).reshape(-1, *terms), span)
+        curvature = np.square(np.indices(terms)).sum(0)
+        self._penalty = (roughness * max(gram[0, 0], TINY) * (1 + curvature) ** 2).astype(np.float32)
+        gram[np.diag_indices_from(gram)] += self._penalty.ravel()
+        self._factors = scipy.linalg.cho_factor(gram.T, overwrite_a=True, check_finite=False)
+
+    def solve(self, weighted: np.ndarray) -> SmoothField:
+        """Fit a target that is known in every voxel. ``weighted (C, Z, Y, X)`` is that target times the weights."""
+        return SmoothField(self._divided(self._projected(weighted)), self._span)
+
+    def refine(
+        self, start: SmoothField, back_projection: np.ndarray, normal: Callable[[np.ndarray], np.ndarray], steps: int
+    ) -> SmoothField:
+        """Fit a target that is seen only through an operator, by conjugate gradients for each coil on its own.
+
+        ``back_projection`` and the operator's ``normal`` are on the grid. The weights, which should resemble the
+        latter, are the preconditioner.
+        """
+
+        def curved(series: np.ndarray) -> np.ndarray:
+            return self._projected(normal(along_axes(series, self._basis))) + self._penalty * series
+
+        def dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+            return (left.conj() * right).real.sum((1, 2, 3), keepdims=True)
+
+        series = start.series
+        residual = self._projected(back_projection) - curved(series)
+        direction, previous = np.zeros_like(series), np.float32(np.inf)
+        for _ in range(steps):
+            divided = self._divided(residual)
+            energy = dot(residual, divided)
+            direction = divided + energy / np.maximum(previous, TINY) * direction
+            change = curved(direction)
+            step = energy / np.maximum(dot(direction, change), TINY)
+            series, residual, previous = series + step * direction, residual - step * change, energy
+        return SmoothField(series, self._span)
+
+    def _projected(self, values: np.ndarray) -> np.ndarray:
+        return along_axes(values, [matrix.T for matrix in self._basis])
+
+    def _divided(self, series: np.ndarray) -> np.ndarray:
+        parts = np.vstack([series.real, series.imag]).reshape(2 * len(series), -1)
+        real, imag = np.split(scipy.linalg.cho_solve(self._factors, parts.T, check_finite=False).T, 2)
+        return (real + 1j * imag).astype(np.complex64).reshape(series.shape)
 
 
 def _cosines(grid: Grid, terms: Sequence[int], span: Sequence[float]) -> list[np.ndarray]:
     """Return the basis ``(positions, terms)`` of each axis."""
-    return [
-        np.cos(np.pi * np.outer(along / length + 0.5, np.arange(count)))
-        for along, count, length in zip(grid, terms, span, strict=True)
-    ]
+    return [cosines(*axis) for axis in zip(grid, terms, span, strict=True)]
+
+
+def cosines(along: np.ndarray, terms: int, span: float) -> np.ndarray:
+    """Return the basis ``(positions, terms)`` of one axis."""
+    return np.cos(np.pi * np.outer(along / span + 0.5, np.arange(terms)))

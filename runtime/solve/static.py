@@ -7,10 +7,13 @@ import numpy as np
 from flowinfer.runtime.data.fourier import TINY, resize_centred
 from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.engines.contract import PreparationConstants
+from flowinfer.runtime.solve.calibration import is_regular
 from flowinfer.runtime.solve.sense import Sense
 
 NOISE_SAMPLES = 600
 """The noise is judged from at most this many samples of each readout position."""
+REGULAR_UNFOLDING = {"pooled_steps": 30, "own_steps": 12, "own_damping": 0.01}
+"""Under regular sampling, whatever of the folded body an unfinished solve leaves in the samples becomes a ghost."""
 
 
 @dataclass(frozen=True)
@@ -77,10 +80,12 @@ def tile_data(samples: np.ndarray, maps: np.ndarray, sampling: Sampling, constan
     cannot explain is taken out. That part would become ghosts, while the rest stays where any scanner shows it, and
     so nothing is ever taken from a vessel by mistake.
     """
-    static = static_images(samples, maps, sampling, constants)
     plane = sampling.shape[2:]
     if maps.shape[1:3] == plane:
-        return TileData(samples, sampling, maps, static)
+        return TileData(samples, sampling, maps, static_images(samples, maps, sampling, constants))
+    if is_regular(sampling):
+        constants = constants.model_copy(update=REGULAR_UNFOLDING)
+    static = static_images(samples, maps, sampling, constants)
     inner = np.ascontiguousarray(resize_centred(maps, plane, (1, 2)))
     wide, narrow = Sense(maps, plane), Sense(inner)
     explained = np.stack([narrow.combine(wide.expand(image)) for image in static])
