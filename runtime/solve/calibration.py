@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import scipy.fft
 
-from flowinfer.runtime.data.fourier import resize_centred, unit_phase
+from flowinfer.runtime.data.fourier import TINY, resize_centred, unit_phase
 from flowinfer.runtime.data.sampling import Sampling
 
 BLUR_POINTS = 2.5
@@ -42,6 +42,20 @@ def pooled_centre(samples: np.ndarray, sampling: Sampling, band: Sequence[int]) 
     kspace = np.tensordot(turns, sums, 1) / np.where(total > 0, total, 1)[..., None, None]
     # Points seen in few frames carry those frames' flow and noise, so they count less.
     return kspace, (total / (total + 2)).astype(np.float32)
+
+
+def scaled_centre(samples: np.ndarray, sampling: Sampling, band: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Return ``pooled_centre`` of the samples within ``band``, scaled to a peak of 1. No other sample is gridded."""
+    encoding, frame, kz, ky = sampling.coordinates
+    kz, ky = kz - sampling.shape[2] // 2 + band[0] // 2, ky - sampling.shape[3] // 2 + band[1] // 2
+    is_inside = (kz >= 0) & (kz < band[0]) & (ky >= 0) & (ky < band[1])
+    shape = (*sampling.shape[:2], band[0], band[1])
+    index = np.ravel_multi_index([each[is_inside] for each in (encoding, frame, kz, ky)], shape)
+    inside = samples[is_inside]
+    inside /= np.abs(inside).max(initial=TINY)
+    if not len(inside):
+        return np.zeros((*band, *samples.shape[1:]), samples.dtype), np.zeros(band, np.float32)
+    return pooled_centre(inside, Sampling(shape, index, sampling.counts[is_inside]), band)
 
 
 def blurred(kspace: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ import scipy.ndimage
 
 from flowinfer.runtime.data.fourier import TINY
 from flowinfer.runtime.data.sampling import Sampling
-from flowinfer.runtime.solve.calibration import blurred, pooled_centre, spread_planes
+from flowinfer.runtime.solve.calibration import blurred, scaled_centre, spread_planes
 from flowinfer.runtime.solve.sense import Sense, normalise_maps
 from flowinfer.runtime.solve.smooth_fields import FieldFit, Grid, SmoothField, interpolated, positions
 from flowinfer.runtime.solve.static import brightness
@@ -128,8 +128,7 @@ class _Centre:
         self._band = np.minimum(self._shape, BAND_2D if is_2d else BAND_3D).tolist()
         self._terms = TERMS_2D if is_2d else TERMS_3D
         self._planes = spread_planes(self._shape[2], self._band[2])
-        kspace, self._weights = pooled_centre(samples[..., self._planes], sampling, self._band[:2])
-        self._kspace = kspace / max(np.abs(kspace).max(), TINY)
+        self._kspace, self._weights = scaled_centre(samples[..., self._planes], sampling, self._band[:2])
         self._without_maps = Sense(np.ones((samples.shape[1], *self._band), np.complex64))
         self.grid = self._grid(NO_MARGINS)
 

@@ -84,7 +84,7 @@ class FieldFit:
 
         series = start.series
         residual = self._projected(back_projection) - curved(series)
-        direction, previous = np.zeros_like(series), np.float32(np.inf)
+        direction, previous = np.zeros_like(series), np.ones(1, np.float32)
         for _ in range(steps):
             divided = self._divided(residual)
             energy = dot(residual, divided)

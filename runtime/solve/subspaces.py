@@ -11,7 +11,7 @@ import scipy.linalg
 
 from flowinfer.runtime.data.fourier import TINY, resize_centred
 from flowinfer.runtime.data.sampling import Sampling
-from flowinfer.runtime.solve.calibration import pooled_centre
+from flowinfer.runtime.solve.calibration import scaled_centre
 from flowinfer.runtime.solve.scan_maps import MIN_COILS_TO_UNFOLD, ScanMaps
 from flowinfer.runtime.solve.smooth_fields import cosines, positions
 
@@ -75,11 +75,10 @@ def with_subspaces(smooth: ScanMaps, samples: np.ndarray, sampling: Sampling) ->
     # A slab has few reference lines along each axis, so that smooth maps serve it better as long as nothing folds.
     if smooth.shape[0] > 1 and smooth.beyond is None:
         return smooth
-    block = _full_block(sampling.mask.any((0, 1)))
+    block = _full_block(sampling.mask.max((0, 1)))
     if block is None or samples.shape[1] < MIN_COILS_TO_UNFOLD:
         return smooth
-    kspace = pooled_centre(samples, sampling, block)[0]
-    return SubspaceMaps(smooth, kspace / max(np.abs(kspace).max(), TINY))
+    return SubspaceMaps(smooth, scaled_centre(samples, sampling, block)[0])
 
 
 def _calibrate(kspace: np.ndarray, kernel: tuple[int, int, int]) -> tuple[np.ndarray, np.ndarray]:
