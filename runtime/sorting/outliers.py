@@ -22,6 +22,10 @@ RARE_SHARE, RARE_COUNT = 0.02, 6
 """Faults are in under this share of the readouts, or in fewer than this count."""
 NOISE_CREST = 1.5
 """The largest of a few samples of noise has about this many times its median amplitude."""
+ECHO_CREST = 2.5
+"""A readout with a sample this far above its median holds more than noise."""
+MIN_REPEATS = 5
+"""With fewer readouts of a line, a single systolic one would pass for a fault."""
 NOISY_PERCENTILE = 90
 PEAK_LINES = 2
 """The peak of k-space lies this close to its stated centre."""
@@ -103,7 +107,9 @@ def _is_noisy(amplitudes: np.ndarray, series: SortedSeries) -> np.ndarray:
     for number in np.unique(series.line[is_at_peak]):
         is_own = series.line == number
         usual[is_own] = max(usual[is_own][0], np.median(levels[is_own]))
-    return levels > OUTLIER_RATIO * usual
+    # Near the centre, flow can spread a line's signal too, but that keeps its echo.
+    has_echo = (series.lines_from_centre <= STRONG_LINES) & (amplitudes.max(1) > ECHO_CREST * levels)
+    return (levels > OUTLIER_RATIO * usual) & ~has_echo
 
 
 def _differs_from_repeats(spectra: np.ndarray, coordinates: Sequence[np.ndarray], floor: float) -> np.ndarray:
@@ -114,8 +120,7 @@ def _differs_from_repeats(spectra: np.ndarray, coordinates: Sequence[np.ndarray]
     encoding, frame, kz, ky = coordinates
     line = np.ravel_multi_index((encoding, kz, ky), (encoding.max() + 1, kz.max() + 1, ky.max() + 1))
     others = _neighbours((line, frame), (-2, -1, 1, 2))
-    # Of only two, there is no telling which is wrong.
-    judged = np.flatnonzero(np.bincount(line)[line] > 2)
+    judged = np.flatnonzero(np.bincount(line)[line] >= MIN_REPEATS)
     if len(judged) <= 2 * RARE_COUNT:
         return np.zeros(len(spectra), bool)
     distances = np.zeros(len(spectra), np.float32)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from flowinfer.runtime.data.axes import IMAGE_AXES
-from flowinfer.runtime.data.records import NO_ORIENTATION
 from flowinfer.runtime.data.result import ALONG_AXIS_COSINE, Result
 from flowinfer.runtime.flow.field import component_weights, is_volume
 from flowinfer.runtime.flow.grid import Grid, plane_axes, unit
@@ -27,14 +26,9 @@ CONTOUR_COLOUR = "#ffb000"
 CENTRE_LINE_COLOUR = "#00c8ff"
 
 
-def is_placed(result: Result) -> bool:
-    """Say whether the scan stated its orientation in the patient."""
-    return not any(NO_ORIENTATION in warning for warning in result.remarks.warnings)
-
-
 def component_labels(result: Result) -> list[str]:
     """Name the positive direction of each velocity component: in the patient if possible, else in the acquisition."""
-    if is_placed(result):
+    if result.is_placed:
         return [f"{name[:-1]}\N{RIGHTWARDS ARROW}{name[-1]}" for name in result.component_names()]
     labels = []
     for vector in result.directions:
@@ -108,7 +102,7 @@ class SlabView(View):
         from_pixels = np.eye(3)
         from_pixels[:2] = axes @ np.transpose([column_mm, row_mm, result.affine[:3, 3] - centre_mm])
         half_size_mm = np.ptp(corners_mm @ axes.T, axis=0) / 2
-        return cls(centre_mm, axes, half_size_mm, is_placed(result), axis=axis, from_pixels=from_pixels)
+        return cls(centre_mm, axes, half_size_mm, result.is_placed, axis=axis, from_pixels=from_pixels)
 
 
 def orthogonal_views(result: Result) -> list[SlabView]:
@@ -116,7 +110,7 @@ def orthogonal_views(result: Result) -> list[SlabView]:
     if len(result.mask) == 1:
         return [SlabView.along(result, 0)]
     views = [SlabView.along(result, axis) for axis in range(3)]
-    return sorted(views, key=lambda view: int(np.abs(np.cross(*view.axes)).argmax())) if is_placed(result) else views
+    return sorted(views, key=lambda view: int(np.abs(np.cross(*view.axes)).argmax())) if result.is_placed else views
 
 
 def on_white_scale(image: np.ndarray) -> np.ndarray:
@@ -155,7 +149,7 @@ class CloseUp:
     def of(cls, result: Result, flow: Flow) -> "CloseUp":
         radius_mm = max(np.linalg.norm(line - flow.centre_mm, axis=1).max() for line in flow.contours_mm)
         half_size_mm = np.full(2, CLOSE_UP_IN_RADII * radius_mm)
-        view = View(flow.centre_mm, plane_axes(flow.normal), half_size_mm, is_placed(result))
+        view = View(flow.centre_mm, plane_axes(flow.normal), half_size_mm, result.is_placed)
         weights = component_weights(result, flow.normal)
         assert weights is not None
         through = np.tensordot(weights.astype(np.float32), result.velocity[:, flow.peak_frame], 1)

@@ -18,7 +18,6 @@ from flowinfer.runtime.flow.vessels import Vessel
 from flowinfer.runtime.solve.residual import POOR_FIT
 from flowinfer.runtime.writers.report.findings import Findings, vencs_cm_s
 from flowinfer.runtime.writers.report.markup import capitalised, number, sentence
-from flowinfer.runtime.writers.views import is_placed
 
 PASS, NOT_CHECKED, DOUBTFUL, FAIL = STATUSES = ("pass", "not checked", "doubtful", "fail")
 """From the best to the worst."""
@@ -122,7 +121,7 @@ def _solution(result: Result) -> Iterator[Check]:
 
 
 def _orientation(result: Result) -> Iterator[Check]:
-    if is_placed(result):
+    if result.is_placed:
         yield Check("Orientation", PASS, "The scan states how it lies in the patient.")
     else:
         yield Check("Orientation", DOUBTFUL, "None is stated, so pictures and velocities are in read, phase and slice.")

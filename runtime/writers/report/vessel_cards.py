@@ -18,7 +18,6 @@ from flowinfer.runtime.writers.views import (
     CONTOUR_COLOUR,
     CloseUp,
     View,
-    is_placed,
     place_of,
     velocity_opacity,
 )
@@ -70,7 +69,7 @@ def _card(result: Result, vessel: Vessel, failed: str) -> Element:
     flow, check = vessel.flow, vessel_check(result, vessel)
     if failed:
         check = Check(check.name, FAIL, f"The scan failed these checks: {failed}. {check.why}")
-    axes = "LPS" if is_placed(result) else "read, phase, slice"
+    axes = "LPS" if result.is_placed else "read, phase, slice"
     centre, normal = (
         ", ".join(number(value, digits) for value in values)
         for values, digits in ((flow.centre_mm, 0), (flow.normal, 2))

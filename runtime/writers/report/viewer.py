@@ -13,7 +13,7 @@ from flowinfer.runtime.writers.report.findings import Findings, frame_name
 from flowinfer.runtime.writers.report.markup import TIMES, aside, capitalised, element, section
 from flowinfer.runtime.writers.report.vessel_cards import MOST_CARDS
 from flowinfer.runtime.writers.report.voxels import packed_voxels
-from flowinfer.runtime.writers.views import FADED_BELOW, SlabView, component_labels, is_placed, orthogonal_views
+from flowinfer.runtime.writers.views import FADED_BELOW, SlabView, component_labels, orthogonal_views
 
 MAGNITUDE, SPEED = "magnitude", "speed"
 """What a view can show besides a velocity component, which is named by its number."""
@@ -107,7 +107,7 @@ def _figures(views: Sequence[SlabView], shape: Sequence[int]) -> list[Element]:
 
 
 def _readout(result: Result, labels: Sequence[str]) -> Element:
-    position = "L, P, S (mm)" if is_placed(result) else "Read, phase, slice (mm)"
+    position = "L, P, S (mm)" if result.is_placed else "Read, phase, slice (mm)"
     entries = {"position": position, "voxel": "Voxel x, y, z"}
     entries |= {f"velocity-{number}": f"{label} (cm/s)" for number, label in enumerate(labels)}
     if len(labels) == 3:
