@@ -135,14 +135,13 @@ def main(
         else [DrawnPattern(Pattern(pattern), rate, seed) for rate in rates],
         Tolerances(volume_tolerance / 100, peak_tolerance / 100),
         options,
+        needs_verdict=bool(only or sampling or segmentation),
         say=click.echo,
         complain=partial(click.echo, err=True),
     )
     for number, path in enumerate(paths, 1):
         try:
-            _evaluate(
-                evaluation, number, path, segmentation, only, needs_verdict=bool(only or sampling or segmentation)
-            )
+            _evaluate(evaluation, number, path, segmentation, only)
         except FlowError as error:
             evaluation.fail(click.format_filename(path), error)
     evaluation.finish()
@@ -152,10 +151,8 @@ def main(
     sys.exit(1 if evaluation.has_failed else 0)
 
 
-def _evaluate(
-    evaluation: "Evaluation", number: int, path: Path, segmentation: Path | None, only: str | None, needs_verdict: bool
-) -> None:
-    """Evaluate one case. Unless it ``needs_verdict``, a scan without vessels is still scored."""
+def _evaluate(evaluation: "Evaluation", number: int, path: Path, segmentation: Path | None, only: str | None) -> None:
+    """Give one case its verdict and its scores, or ``only`` one of them."""
     from flowinfer.runtime.cli.measure_inputs import read_mask
     from flowinfer.train.evaluation.trials import Reference, reference_result
 
@@ -168,12 +165,11 @@ def _evaluate(
             labels = read_mask(segmentation, result) if segmentation else None
             reference = Reference.of(name, path, evaluation.options, result, labels)
         except FlowError as error:
-            evaluation.unchecked[name] = str(error)
-            if needs_verdict:
-                raise
-            evaluation.say(f"{name}: NOT CHECKED: {error}")
+            evaluation.leave_unchecked(name, error)
         else:
             evaluation.try_protocols(number, reference, result)
+        if evaluation.needs_verdict and not evaluation.has_verdict(name):
+            return
     if only != FLOW:
         evaluation.score(number, name, path, labels)
 

@@ -28,6 +28,8 @@ class Evaluation:
     tolerances: Tolerances
     options: Mapping[str, Any]
     """These are keywords of ``reconstruct``."""
+    needs_verdict: bool
+    """If not, a scan that can only be scored, such as one without vessels, is no failure."""
     say: Callable[[str], None]
     complain: Callable[[str], None]
 
@@ -41,6 +43,13 @@ class Evaluation:
     def fail(self, subject: str, error: FlowError) -> None:
         self.complain(f"Error: {subject}: {error}")
         self.has_failed = True
+
+    def leave_unchecked(self, subject: str, error: FlowError) -> None:
+        self.unchecked[subject] = str(error)
+        if self.needs_verdict:
+            self.fail(subject, error)
+        else:
+            self.say(f"{subject}: NOT CHECKED: {error}")
 
     def score(self, number: int, name: str, path: Path, roi: np.ndarray | None) -> None:
         """Score every model on a case at every rate, and draw them side by side."""
@@ -64,23 +73,26 @@ class Evaluation:
 
     def try_protocols(self, number: int, reference: Reference, result: Result) -> None:
         """Try every sampling with every model. ``result`` is that of the reference, for the pictures of its vessels."""
-        for place, each in enumerate(reference.vessels, 1):
-            with atomic_path(self._new(f"{PICTURES}/case-{number}-vessel-{place}.png")) as partial:
-                write_vessel_picture(result, each.vessel, partial)
         for undersampling in self.undersamplings:
             for candidate in self.tried:
                 subject = f"{reference.name}, {undersampling.title}, {candidate.name}"
                 try:
                     trial = reference.trial(undersampling, candidate, self.tolerances)
                 except FlowError as error:
-                    self.fail(subject, error)
-                    self.unchecked[subject] = str(error)
+                    self.leave_unchecked(subject, error)
                     continue
                 self.trials.append(trial)
                 self.say(f"{subject}: flow measured")
                 count = sum(each.case == trial.case for each in self.trials)
                 with atomic_path(self._new(f"{PICTURES}/case-{number}-protocol-{count}.png")) as partial:
                     bland_altman.write_trial_plots(trial, partial)
+        if self.has_verdict(reference.name):
+            for place, each in enumerate(reference.vessels, 1):
+                with atomic_path(self._new(f"{PICTURES}/case-{number}-vessel-{place}.png")) as partial:
+                    write_vessel_picture(result, each.vessel, partial)
+
+    def has_verdict(self, case: str) -> bool:
+        return any(trial.case == case for trial in self.trials)
 
     def finish(self) -> None:
         """Write the tables, and say the scores and then the answers."""

@@ -49,7 +49,7 @@ def flow_scores(velocity: np.ndarray, truth: np.ndarray) -> dict[str, float]:
         "PeakErr": float(peak / true_peak - 1),
         "NetFlowErr": float((velocity * course).sum() / (truth * course).sum() - 1),
         "CurveErr": float(np.linalg.norm(curve - true_curve) / np.linalg.norm(true_curve)),
-        "TimeCorr": float(((swing * true_swing).sum(0) / spread.clip(TINY)).mean()),
+        "TimeCorr": float(((swing * true_swing).sum(0) / spread.clip(TINY)).mean()) if len(speed) > 1 else np.nan,
     }
 
 

@@ -14,6 +14,7 @@ from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.flow.flow_curve import vessels_in_mask
 from flowinfer.runtime.flow.vessels import find_vessels
 from flowinfer.runtime.settings import CG_SENSE
+from flowinfer.runtime.sorting.frames import inferred_frames
 from flowinfer.runtime.steps.accumulate import Accumulate
 from flowinfer.runtime.steps.base import Context, Step
 from flowinfer.train.evaluation.agreement import Agreement, Answer, ReferenceVessel, Tolerances, worst
@@ -42,7 +43,9 @@ class Undersample(Step):
     def process(self, scan: Scan) -> Iterator[Scan]:
         # The maps of a challenge case come from its full data, which the protocol would not have.
         maps = None if self.context.settings.coil_maps is None else scan.maps
-        yield replace(undersample(scan, self._undersampling), maps=maps)
+        scan = replace(undersample(scan, self._undersampling), maps=maps)
+        frames, remarks = inferred_frames(scan.sampling)
+        yield scan.recorded(inferred_frames=frames).remarked(remarks)
 
 
 def _chain_with(link: Link) -> Chain:

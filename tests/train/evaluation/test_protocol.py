@@ -5,13 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import assert_refused, edited, run
+from support import assert_refused, edited, run, write_case
 
 from flowinfer.runtime import find_vessels, flow_through_region, reconstruct
+from flowinfer.runtime.data.fourier import to_kspace
 from flowinfer.runtime.readers.mrd_hdf5 import write_hdf5
 from flowinfer.train.cli.evaluate import main
 from flowinfer.train.evaluation.agreement import Answer, Pairs, ReferenceVessel
 from flowinfer.train.simulation.aorta_scan import simulate_scan
+from flowinfer.train.simulation.coils import complex_noise
 from flowinfer.train.simulation.patterns import sampling_mask
 from flowinfer.train.simulation.protocol import Pattern, Protocol
 
@@ -157,3 +159,24 @@ def test_a_thin_frame_is_no_reference(simulated, tmp_path):
 def test_options_that_contradict_each_other_are_refused(full_file, tmp_path):
     assert_refused(run(main, full_file, "-o", tmp_path, "--sampling", "a.npy", "--rates", 3), "leave --rates")
     assert_refused(run(main, full_file, "other.h5", "-o", tmp_path, "--segmentation", "a.npy"), "belongs to one scan")
+
+
+def test_a_challenge_cases_own_maps_are_kept_from_the_undersampled_scan(simulated, tmp_path):
+    """Its pattern has no calibration lines, so only maps from the full data could unfold it."""
+    truth = simulated[1]
+    kspace = to_kspace(truth.images[:, :, None] * truth.maps, (3, 4, 5))
+    kspace += 0.01 * complex_noise(kspace.shape, np.random.default_rng(0))
+    params = "RR,resolution,spatial_order,VENC,venc_order\n900,5;5;8,RL;AP;FH,150,FH\n"
+    write_case(tmp_path / "case", kspace, truth.maps, truth.roi, params, {1: None})
+    np.save(tmp_path / "mask.npy", np.arange(40) % 2 == 0)
+    np.save(tmp_path / "maps.npy", truth.maps)
+    common = (tmp_path / "case", "-o", tmp_path / "out", "--sampling", tmp_path / "mask.npy", "--only", "flow")
+    assert_refused(run(main, *common), "coil maps cannot be estimated")
+    finished = run(main, *common, "--coil-maps", tmp_path / "maps.npy")
+    assert (finished.exit_code, "R = 2 (mask.npy)" in finished.stdout) == (0, True)
+
+
+def test_a_pattern_that_does_not_fit_gives_one_error_and_no_files(full_file, tmp_path):
+    np.save(tmp_path / "mask.npy", MASK[..., :30])
+    assert_refused(run(main, full_file, "-o", tmp_path / "out", "--sampling", tmp_path / "mask.npy"), "has the shape")
+    assert not (tmp_path / "out").exists()
