@@ -10,7 +10,7 @@ That set lies in margins beyond the field of view, which the forward model folds
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +20,9 @@ from flowinfer.runtime.data.fourier import TINY
 from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.solve.calibration import blurred, scaled_centre, spread_planes
 from flowinfer.runtime.solve.sense import Sense, normalise_maps
-from flowinfer.runtime.solve.smooth_fields import FieldFit, Grid, SmoothField, interpolated, positions
+from flowinfer.runtime.solve.smooth_fields import FieldFit, SmoothField
 from flowinfer.runtime.solve.static import brightness
+from flowinfer.runtime.solve.wide_maps import MARGINS, MIN_BELIEF, NO_MARGINS, ScanMaps, grid_of, view_of
 
 
 class Round(NamedTuple):
@@ -43,6 +44,7 @@ UNFOLDING_ROUNDS = (
     Round(0.6, 0.25, 4e-5),
 )
 """The first round of each fits blurred coil images, and the later ones fit k-space."""
+POLISHING_ROUGHNESS = (5e-5, 5e-5, 3e-5)
 BAND_3D = (20, 40, 14)
 BAND_2D = (1, 64, 64)
 """The most partitions, lines and readout positions that are fitted."""
@@ -50,63 +52,18 @@ TERMS_3D = (8, 12, 7)
 TERMS_2D = (1, 12, 12)
 TERMS_BEYOND = (6, 10, 6)
 SPAN = 1.25
-MARGINS = (0.15, 0.3, 0.0)
-"""How far the body may lie beyond each edge along Z, Y and X, as a share of the field of view."""
-NO_MARGINS = (0.0, 0.0, 0.0)
 MIN_COILS_TO_UNFOLD = 3
-IMAGE_STEPS = 4
+IMAGE_STEPS = 3
+"""With more, the margins take over what the first maps fit poorly, and the fit drifts."""
 MAP_STEPS = 3
 IMAGE_DAMPING = 1e-3
 FAINT = 0.1
 """Signal beyond the edges is half believed if it has this share of the tissue's magnitude, and stands out of noise."""
 NOISE_RATIO = 8
-MIN_BELIEF = 0.4
 USUAL_RATIO = 3
 """While the maps fit poorly everywhere, only a voxel that fits this many times worse than usual is left out."""
 UNFOLDING_GAIN = 0.75
 """Fold-over is taken as real if it leaves less than this share of what is unexplained without it."""
-
-
-@dataclass(frozen=True)
-class ScanMaps:
-    """The fitted fields, which give the maps of any tile."""
-
-    within: SmoothField
-    beyond: SmoothField | None
-    """None if nothing folds over."""
-    belief: np.ndarray
-    """On ``grid``: how surely there is body beyond the field of view. Within it, 0."""
-    grid: Grid
-    shape: tuple[int, int, int]
-    """``(Z, Y, X)``."""
-
-    def in_view(self, x: slice) -> np.ndarray:
-        """Return the maps ``(C, Z, Y, X)`` of the field of view alone."""
-        return self.within.unit_on(_grid(self.shape, NO_MARGINS, x))
-
-    def __call__(self, x: slice = slice(None)) -> np.ndarray:
-        """Return the maps ``(C, Z, Y, X)`` of the readout positions ``x``, with a root sum of squares of 1.
-
-        Where the body folds over, Z and Y have margins, in which the maps are scaled by the ``belief``.
-        """
-        if self.beyond is None:
-            return self.in_view(x)
-        grid = _grid(self.shape, MARGINS, x)
-        belief = interpolated(self.belief, self.grid, grid)
-        belief *= belief > MIN_BELIEF
-        belief[_view(grid, self.shape)] = 1
-        for axis in (0, 1):
-            is_used = np.asarray(belief.any((1 - axis, 2)))
-            unused = min(is_used.argmax(), is_used[::-1].argmax())
-            kept = np.arange(unused, len(is_used) - unused)
-            belief, grid[axis] = belief.take(kept, axis), grid[axis][kept]
-        z, y = _view(grid, self.shape)
-        inner = self.in_view(x)
-        if inner.shape[1:] == belief.shape:
-            return inner
-        maps = self.beyond.unit_on(grid) * belief
-        maps[:, z, y] = inner
-        return maps
 
 
 def fit_scan_maps(samples: np.ndarray, sampling: Sampling) -> ScanMaps:
@@ -115,8 +72,8 @@ def fit_scan_maps(samples: np.ndarray, sampling: Sampling) -> ScanMaps:
     plain, plain_left = centre.fit_plain()
     if samples.shape[1] < MIN_COILS_TO_UNFOLD:
         return plain
-    unfolding, left = centre.fit_unfolding()
-    return unfolding if left < UNFOLDING_GAIN * plain_left else plain
+    unfolding, image, left = centre.fit_unfolding()
+    return centre.polish(unfolding, image) if left < UNFOLDING_GAIN * plain_left else plain
 
 
 class _Centre:
@@ -138,13 +95,13 @@ class _Centre:
         for rule in PLAIN_ROUNDS[1:]:
             maps = within.unit_on(self.grid)
             image, _, left = self._solve(maps, image)
-            within = self._refit(maps, image, rule.roughness) if image.any() else within
+            within = self._refit(self._kspace, maps, image, rule.roughness) if image.any() else within
         return ScanMaps(within, None, np.zeros(image.shape, np.float32), self.grid, self._shape), _energy(left).sum()
 
-    def fit_unfolding(self) -> tuple[ScanMaps, float]:
-        """Return maps with fold-over, and the energy that they leave unexplained."""
+    def fit_unfolding(self) -> tuple[ScanMaps, np.ndarray, float]:
+        """Return maps with fold-over, their image, and the energy that they leave unexplained."""
         within, wide = self._first_fit(UNFOLDING_ROUNDS[0]), self._grid(MARGINS)
-        view, belief = _view(wide, self._band), np.full([len(along) for along in wide], 0.5, np.float32)
+        view, belief = view_of(wide, self._band), np.full([len(along) for along in wide], 0.5, np.float32)
 
         def fit_beyond(weighted: np.ndarray, weights: np.ndarray) -> SmoothField:
             span = [SPAN + 2 * margin for margin in MARGINS]
@@ -169,10 +126,24 @@ class _Centre:
             near, noise = _smoothed(energy), np.median(np.square(np.abs(left[:, *view])).mean(0))
             belief = near / (near + faint + NOISE_RATIO * noise)
         belief[view] = 0
-        return ScanMaps(within, beyond, belief, wide, self._shape), _energy(left[:, *view]).sum()
+        return ScanMaps(within, beyond, belief, wide, self._shape), image, _energy(left[:, *view]).sum()
+
+    def polish(self, fitted: ScanMaps, image: np.ndarray) -> ScanMaps:
+        """Refit the maps of the field of view to all of it, now that the folded body can be taken out of k-space."""
+        assert fitted.beyond is not None
+        within, maps, view = fitted.within, fitted.beyond.unit_on(fitted.grid), view_of(fitted.grid, self._band)
+        belief = fitted.belief * (fitted.belief > MIN_BELIEF)
+        folding = Sense(maps * belief, self._band[:2])
+        belief[view] = 1
+        image = image / belief.clip(MIN_BELIEF)
+        for roughness in POLISHING_ROUGHNESS:
+            maps[:, *view] = within.unit_on(self.grid)
+            image = self._solve(maps * belief, image)[0]
+            within = self._refit(self._kspace - folding.expand(image), maps[:, *view], image[view], roughness)
+        return replace(fitted, within=within)
 
     def _grid(self, margins: Sequence[float]) -> list[np.ndarray]:
-        return _grid((*self._band[:2], self._shape[2]), margins, self._planes)
+        return grid_of((*self._band[:2], self._shape[2]), margins, self._planes)
 
     def _solve(self, maps: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return a better image, its k-space, and the coil images of what it leaves unexplained."""
@@ -208,12 +179,12 @@ class _Centre:
             weighted
         )
 
-    def _refit(self, maps: np.ndarray, image: np.ndarray, roughness: float) -> SmoothField:
+    def _refit(self, kspace: np.ndarray, maps: np.ndarray, image: np.ndarray, roughness: float) -> SmoothField:
         """Fit new maps to the acquired points alone. Holes that the last ``maps`` filled would hold the fit back."""
         energy = np.square(np.abs(image))
         fit = FieldFit(energy, self.grid, terms=self._terms, span=[SPAN] * 3, roughness=roughness)
         weights, conjugate = np.sqrt(self._weights), image.conj()
-        acquired = self._without_maps.coil_images(self._kspace * weights[..., None, None])
+        acquired = self._without_maps.coil_images(kspace * weights[..., None, None])
         start = fit.solve(maps * energy)
         return fit.refine(
             start,
@@ -231,16 +202,6 @@ def _misfit(image: np.ndarray, total: np.ndarray, weights: np.ndarray) -> tuple[
 
 def _energy(coil_images: np.ndarray) -> np.ndarray:
     return np.square(np.abs(coil_images)).sum(0)
-
-
-def _grid(shape: Sequence[int], margins: Sequence[float], x: slice | np.ndarray) -> list[np.ndarray]:
-    along_z, along_y, along_x = (positions(size, round(far * size)) for size, far in zip(shape, margins, strict=True))
-    return [along_z, along_y, along_x[x]]
-
-
-def _view(grid: Grid, sizes: Sequence[int]) -> tuple[slice, ...]:
-    """Return where the field of view lies along Z and Y of a wider grid."""
-    return tuple(slice((len(grid[axis]) - sizes[axis]) // 2, (len(grid[axis]) + sizes[axis]) // 2) for axis in (0, 1))
 
 
 def _smoothed(energy: np.ndarray) -> np.ndarray:

@@ -12,8 +12,9 @@ import scipy.linalg
 from flowinfer.runtime.data.fourier import TINY, resize_centred
 from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.solve.calibration import scaled_centre
-from flowinfer.runtime.solve.scan_maps import MIN_COILS_TO_UNFOLD, ScanMaps
+from flowinfer.runtime.solve.scan_maps import MIN_COILS_TO_UNFOLD
 from flowinfer.runtime.solve.smooth_fields import cosines, positions
+from flowinfer.runtime.solve.wide_maps import ScanMaps
 
 KERNEL_2D = (1, 7, 7)
 KERNEL_3D = (4, 5, 2)
