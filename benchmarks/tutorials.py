@@ -18,6 +18,7 @@ from PIL import Image
 TUTORIALS = Path(__file__).parents[1] / "docs" / "tutorials"
 PICTURES = {
     "first-scan": {"sampling": "inspected/sampling.png", "vessel": "flows-vessels/1-result-ascending-aorta.png"},
+    "trust-a-protocol": {"yes": "check/vessels/case-1-protocol-1.png", "no": "check/vessels/case-1-protocol-2.png"},
     "fine-tune": {"models": "scores/case-1-R10.png"},
 }
 """For each tutorial, the names of its pictures and the files that its commands draw them into."""

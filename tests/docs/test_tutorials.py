@@ -41,6 +41,11 @@ def test_a_raw_file_gives_both_aortas_with_their_true_peak(tmp_path):
     assert [float(row["peak_velocity_cm_s"]) for row in rows] == pytest.approx([120, 120], rel=0.08)
 
 
+def test_a_mild_acceleration_is_trusted_and_an_extreme_one_is_not(tmp_path):
+    printed = follow("trust-a-protocol", tmp_path)
+    assert re.findall(r"^full.h5: ([A-Z ]+):", printed, re.MULTILINE) == ["YES", "NO"]
+
+
 def test_a_fine_tuned_model_is_scored_and_served(tmp_path):
     follow("fine-tune", tmp_path)
     assert "ours.onnx" in (tmp_path / "scores" / "table.md").read_text("utf-8")
