@@ -120,7 +120,9 @@ def _differs_from_repeats(spectra: np.ndarray, coordinates: Sequence[np.ndarray]
     encoding, frame, kz, ky = coordinates
     line = np.ravel_multi_index((encoding, kz, ky), (encoding.max() + 1, kz.max() + 1, ky.max() + 1))
     others = _neighbours((line, frame), (-2, -1, 1, 2))
-    judged = np.flatnonzero(np.bincount(line)[line] >= MIN_REPEATS)
+    repeats = np.bincount(line)[line]
+    # Of only two, there is no telling which is the odd one.
+    judged = np.flatnonzero(repeats > 2)
     if len(judged) <= 2 * RARE_COUNT:
         return np.zeros(len(spectra), bool)
     distances = np.zeros(len(spectra), np.float32)
@@ -135,4 +137,4 @@ def _differs_from_repeats(spectra: np.ndarray, coordinates: Sequence[np.ndarray]
     below_largest = order[:-1][image[order[:-1]] == image[order[1:]]]
     runner_up = np.zeros(image.max() + 1, np.float32)
     np.maximum.at(runner_up, image[below_largest], distances[below_largest])
-    return distances > OUTLIER_RATIO * np.maximum(runner_up[image], max(usual, floor))
+    return (repeats >= MIN_REPEATS) & (distances > OUTLIER_RATIO * np.maximum(runner_up[image], max(usual, floor)))

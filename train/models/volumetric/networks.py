@@ -70,7 +70,7 @@ class StageNetwork(nn.Module):
         offset, gate_offset = (still.permute(0, 2, 3, 1) if self.training else still)[:, None].chunk(2, channel_axis)
 
         told = by_plane(self.told(frames))
-        neighbours = [told.roll(self.frame_step, 1), told.roll(-self.frame_step, 1)]
+        neighbours = [told.index_select(1, planes.shifted_frames(step)) for step in (-self.frame_step, self.frame_step)]
         neighbours += [told.index_select(0, planes.lower), told.index_select(0, planes.higher)]
         frames = frames + self.heard(by_frame(torch.cat(neighbours, channel_axis)))
         frames = (by_frame(by_plane(frames) + offset) + to_frames.flatten(0, 1)[..., None, None]).relu()

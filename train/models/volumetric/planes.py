@@ -44,8 +44,12 @@ class Planes:
         self.higher = index + has_higher - (1 - has_higher) * has_lower
         self.has_neighbours = (has_lower + has_higher).to(still.dtype) / 2
         self.towards_planes = _towards(self.lower, self.higher, still)
-        frame = torch.arange(self.frames, device=still.device)
-        self.towards_frames = _towards(frame.roll(1, 0), frame.roll(-1, 0), still)
+        self.towards_frames = _towards(self.shifted_frames(-1), self.shifted_frames(1), still)
+
+    def shifted_frames(self, step: int) -> Tensor:
+        """Return the number of the frame that comes ``step`` after each, round the cycle."""
+        period = torch.full((), self.frames, dtype=torch.int64, device=self.ky.device)
+        return torch.remainder(torch.arange(self.frames, device=self.ky.device) + (abs(step) * period + step), period)
 
     def as_tiles(self, images: Tensor) -> Tensor:
         """Reorder ``(N, T, V, parts, H, Y)`` to ``(B, T, V, parts, X Z, Y)``."""
