@@ -13,7 +13,7 @@ import click
 import h5py
 import numpy as np
 from accuracy import describe
-from bart import run_bart
+from bart import WEIGHTS, run_bart
 from measure import BIN, run_timed, served_seconds, server
 from reference_cases import score_thorax
 from threadpoolctl import threadpool_limits
@@ -32,6 +32,7 @@ from flowinfer.train.simulation.protocol import Pattern, Protocol
 SIZES = {
     "2d": Protocol(matrix=(192, 128, 1), frames=24, encodings=2, rate=8),
     "thorax": None,
+    "chest": None,
     "32-coils": Protocol(matrix=(48, 84, 24), frames=16, coils=32, rate=20),
     "papers": Protocol(matrix=(108, 84, 18), frames=28, rate=30),
     "typical": Protocol(matrix=(112, 112, 36), frames=16, rate=30),
@@ -149,13 +150,13 @@ def choices(name: str, valid: Any, text: str) -> Any:
 
 
 @click.command()
-@click.option("--data", type=Path, help="The folder of the reference data, for the size thorax.")
+@click.option("--data", type=Path, help="The folder of the reference data, for the sizes thorax and chest.")
 @choices("part", PARTS, "Default: all.")
 @choices("size", SIZES, "Default: all.")
 @choices("model", installed_models(), "Default: default at every size, and the others at the two smallest.")
 @choices("interface", INTERFACES, "Default: all but pytorch, which runs checkpoints, on CUDA if there is a GPU.")
 def main(data: Path | None, parts: tuple, sizes: tuple, models: tuple, interfaces: tuple) -> None:
-    """Each option may be repeated. BART runs beside the two smallest sizes, where it is installed."""
+    """Each option may be repeated. BART runs beside the three smallest sizes, where it is installed."""
     parts = parts or PARTS
     print(f"matrix product: {matrix_product_gflop_s():.0f} GFLOP/s", flush=True)
     for size in (sizes or SIZES) if {"interfaces", "steps", "bart"} & set(parts) else ():
@@ -166,6 +167,9 @@ def main(data: Path | None, parts: tuple, sizes: tuple, models: tuple, interface
                 write_hdf5(scan, path := folder / "scan.h5")
                 maps, shape = truth.maps, truth.images.shape
                 del scan, truth
+            elif data and size == "chest":
+                path, maps = data / "chest" / "gated.h5", np.load(data / "chest" / "truth.npz")["maps"]
+                shape = (*next(read_scans(path)).sampling.shape, maps.shape[-1])
             elif data:
                 path, maps = data / "thorax" / "scan.h5", np.load(data / "thorax" / "maps.npy")
                 shape = (*next(read_scans(path)).sampling.shape, maps.shape[-1])
@@ -179,8 +183,8 @@ def main(data: Path | None, parts: tuple, sizes: tuple, models: tuple, interface
                 result = read_result(folder / "flow.h5") if (folder / "flow.h5").exists() else reconstruct(path)
                 print(f"{size}: {steps(path, result, folder)}", flush=True)
                 del result
-            if "bart" in parts and size in SMALLER and shutil.which("bart"):
-                images, seconds, peak_gb = run_bart(path, maps, shape, folder)
+            if "bart" in parts and size in (*SMALLER, "chest") and shutil.which("bart"):
+                images, seconds, peak_gb = run_bart(path, maps, shape, folder, WEIGHTS[size])
                 scores = describe(*score_thorax(images, data)) if data and size == "thorax" else ""
                 print(f"{size}, BART: {seconds:.0f} s, {peak_gb:.2f} GB {scores}", flush=True)
     with tempfile.TemporaryDirectory() as name:

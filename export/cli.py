@@ -13,13 +13,13 @@ from flowinfer.runtime.system.atomic import atomic_path, check_writable
 
 @click.command(cls=Command)
 @click.argument("checkpoint")
-@click.option("-o", "--output", metavar="MODEL.onnx", type=Path)
+@click.option("-o", "--output", metavar="MODEL.onnx", type=Path, help="The file to write.")
 @click.option(
     "--half", is_flag=True, help="Half-precision convolutions, if the velocities change by under 0.5% of VENC."
 )
 @click.option("--tensorrt", is_flag=True, help="Also build MODEL.engine, with a record in MODEL.engine.json.")
-@click.option("--max-size", metavar="LIST", help="Raise the engine's limits, such as frames=100,lines=256.")
-@click.option("--tf32", is_flag=True, help="Let the engine round the inputs of products to 10 bits.")
+@click.option("--max-size", metavar="LIST", help="Raise TensorRT's limits, such as frames=100,lines=256.")
+@click.option("--tf32", is_flag=True, help="Let TensorRT round the inputs of products to 10 bits.")
 @click.option("--inspect", is_flag=True, help="Describe a checkpoint, an .onnx or an .engine file, and write nothing.")
 @click.option("--plot", metavar="FILE.png", type=Path, help="Draw the filters and potentials of a CLEAR checkpoint.")
 @click.option("--overwrite", is_flag=True, help="Replace existing files.")

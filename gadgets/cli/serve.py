@@ -38,9 +38,15 @@ LOG_FORMAT = "%(asctime)s %(message)s"
     show_default="the user's state folder",
     help="For kept scans and noise.",
 )
-@click.option("--max-scan-gb", "scan_gb", default=Limits.scan_gb, type=POSITIVE)
-@click.option("--max-connections", "connections", default=Limits.connections, type=click.IntRange(1))
-@click.option("--idle-seconds", "idle_s", default=Limits.idle_s, type=POSITIVE)
+@click.option("--max-scan-gb", "scan_gb", default=Limits.scan_gb, type=POSITIVE, help="The largest scan that is taken.")
+@click.option(
+    "--max-connections",
+    "connections",
+    default=Limits.connections,
+    type=click.IntRange(1),
+    help="The most peers at once.",
+)
+@click.option("--idle-seconds", "idle_s", default=Limits.idle_s, type=POSITIVE, help="How long a peer may stay silent.")
 @click.option("--keep-gb", default=Limits.keep_gb, type=POSITIVE, help="The cap on kept raw data.")
 @click.option(
     "--check", is_flag=True, help="Ask the server at this host and port for its health, and exit 0 if it is well."

@@ -3,6 +3,7 @@
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,8 +46,24 @@ class Command(click.Command):
             # Shells report a process that a signal ended as 128 plus its number.
             earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
             ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, earlier))
-        with one_line_errors():
+        with one_line_errors(), _without_deprecations():
             return super().invoke(ctx)
+
+
+@contextmanager
+def _without_deprecations() -> Iterator[None]:
+    """Hide libraries' deprecations from users. A filter cannot, as importing ismrmrd puts its own before it."""
+    show = warnings.showwarning
+
+    def show_others(message: Warning | str, category: type[Warning], *place: Any, **keywords: Any) -> None:
+        if not issubclass(category, DeprecationWarning):
+            show(message, category, *place, **keywords)
+
+    warnings.showwarning = show_others  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        warnings.showwarning = show
 
 
 def setting_options(*, without: Container[str] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:

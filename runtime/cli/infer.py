@@ -25,14 +25,19 @@ PIXELS_PER_POINT = 6
 
 @click.command(cls=Command)
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=Path)
-@click.option("-o", "--output", metavar="DIR", type=Path, help="With several scans, each gets a folder in it.")
+@click.option(
+    "-o", "--output", metavar="DIR", type=Path, help="The folder for the result, or for a folder of each scan."
+)
 @click.option("--format", "formats", metavar="LIST", help=f"Any of {','.join(FORMATS)}. Default: {DEFAULT_FORMATS}.")
 @click.option("--inspect", is_flag=True, help="Only say what the scan holds and lacks; with -o, draw its sampling.")
 @click.option("--settings", "settings_file", metavar="FILE.toml", type=Path, help="Saved values of the options below.")
 @click.option("--chain", "chain_name", metavar="FILE.xml", help="A site's chain of gadgets, or a shipped one's name.")
 @setting_options()
 @click.option(
-    "--measurement", metavar="N", type=click.IntRange(1), help="Of several in a file. Default: the flow scan."
+    "--measurement",
+    metavar="N",
+    type=click.IntRange(1),
+    help="Which one, in a file that holds several. Default: the flow scan.",
 )
 @click.option("--scheduler", metavar="ADDRESS", help="Share the scans among the workers of a Dask cluster.")
 @click.option("--overwrite", is_flag=True, help="Replace the result that the folder holds, in all its formats.")

@@ -142,7 +142,8 @@ class Settings:
     model: Any = _setting(
         "default",
         "NAME",
-        "default, clear, flowmodl, jssl, cmag, llr, cg-sense, zero-filled, or an .onnx file from flow-export.",
+        "What reconstructs the images: default, clear, flowmodl, jssl, cmag, llr, cg-sense, zero-filled, or an .onnx "
+        "file from flow-export.",
         _model,
     )
     engine: Literal["auto", "tensorrt", "cuda", "cpu"] = _setting("auto", "NAME", "What runs the model")
@@ -152,23 +153,27 @@ class Settings:
     directions: tuple[str, ...] | None = _setting(
         None,
         "LIST",
-        "What encodings 1.. measure, such as read,phase,slice or -slice or RL,AP,FH; none gives images only. "
-        "Default: from the header.",
+        "The direction of each velocity encoding after the reference, such as read,phase,slice or -slice or RL,AP,FH. "
+        "With none, you get images only. Default: from the header.",
         parse_directions,
     )
     scheme: Literal["referenced", "balanced", "five-point"] = _setting("referenced", "NAME", "How velocity is encoded")
     scheme_scale: float | None = _setting(
-        None, "S", "A balanced row's phase over pi v / VENC, for each direction.", ge=0.01, le=10
+        None,
+        "S",
+        "In a balanced or five-point scheme, each direction adds +/- S pi v / VENC to the phase.",
+        ge=0.01,
+        le=10,
     )
     coil_maps: Any = _setting(
-        None, "FILE", ".npy, complex (C, Z, Y, X). Default: estimated from the scan.", _array_or_file
+        None, "FILE", "Sensitivities as complex .npy, (coils, Z, Y, X). Default: estimated.", _array_or_file
     )
     noise_scan: Path | None = _setting(None, "FILE", "An ISMRMRD file with the noise readouts.", Path)
     fourier: Literal["auto", "standard", "mirrored"] = _setting(
-        "auto", "NAME", "The k-space axes; auto is mirrored for Siemens"
+        "auto", "NAME", "Whether k-space is mirrored, as auto takes it for Siemens"
     )
     encoding_counter: Literal["auto", "set", "contrast", "segment", "average", "repetition"] = _setting(
-        "auto", "NAME", "The counter of velocity encodings"
+        "auto", "NAME", "The ISMRMRD counter that numbers the velocity encodings"
     )
     repetition_mode: Literal["auto", "separate", "average", "frames"] = _setting(
         "auto", "NAME", "What repetitions become"
@@ -188,7 +193,10 @@ class Settings:
     )
     maxwell: bool = _setting(True, "on|off", "Correct Maxwell terms, where the header states them. Default: on.")
     background: Literal["off", 0, 1, 2, 3] = _setting(
-        BACKGROUND_ORDER, "ORDER", "Of the fit to static tissue: 0 to 3, or off. Default: 2.", _background_order
+        BACKGROUND_ORDER,
+        "ORDER",
+        "The order of the fit to static tissue: 0 to 3, or off. Default: 2.",
+        _background_order,
     )
     unwrap: bool = _setting(True, "on|off", "Undo the aliasing of speeds above the VENC. Default: on.")
 

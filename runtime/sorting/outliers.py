@@ -26,6 +26,10 @@ ECHO_CREST = 2.5
 """A readout with a sample this far above its median holds more than noise."""
 MIN_REPEATS = 5
 """With fewer readouts of a line, a single systolic one would pass for a fault."""
+CONSERVED_SHARE = 0.02
+"""Readouts are sound if their image's energy is usual to within this share of their own."""
+FILLED_SHARE = 0.2
+"""The lower quartile of one coil's noise is 0.35 of its 90th percentile, and that of several coils' is more."""
 NOISY_PERCENTILE = 90
 PEAK_LINES = 2
 """The peak of k-space lies this close to its stated centre."""
@@ -43,11 +47,29 @@ def find_outliers(held: HeldReadouts, series: SortedSeries) -> np.ndarray:
         return np.zeros(len(series.rows), bool)
     unit = float(np.median(held.peaks[series.rows]))
     amplitudes = np.concatenate([np.abs(_spectra(data, unit)).max(1) for data in held.pieces(series.rows)])
-    is_faulty = _exceeds_neighbours(amplitudes, series) | _is_noisy(amplitudes, series)
+    if (is_noisy := _is_noisy(amplitudes, series)).any():
+        is_noisy[is_noisy] = np.concatenate([_fills_the_view(data) for data in held.pieces(series.rows[is_noisy])])
+    is_faulty = _exceeds_neighbours(amplitudes, series) | is_noisy
     if len((strong := series.where(is_strong := series.lines_from_centre <= STRONG_LINES)).rows) > 2 * RARE_COUNT:
         spectra = np.concatenate([_spectra(data, unit) for data in held.pieces(strong.rows)])
         is_faulty[is_strong] |= _differs_from_repeats(spectra, strong.coordinates, _negligible(amplitudes))
-    return is_faulty
+    return is_faulty & ~_only_moves_energy(held, series, is_faulty, unit) if is_faulty.any() else is_faulty
+
+
+def _only_moves_energy(held: HeldReadouts, series: SortedSeries, is_suspect: np.ndarray, unit: float) -> np.ndarray:
+    """Find the readouts of images whose energy is the usual one, for all that their suspect readouts hold.
+
+    Flow turns phases, which moves energy within k-space, most plainly in a uniform phantom. A fault adds to it.
+    """
+    energies = np.concatenate(
+        [np.square(np.abs(_spectra(data, unit)), dtype=np.float64).sum((1, 2)) for data in held.pieces(series.rows)]
+    )
+    encoding, frame, _, _ = series.coordinates
+    image = np.unique(encoding * (frame.max() + 1) + frame, return_inverse=True)[1]
+    whole, suspect = np.bincount(image, energies), np.bincount(image, energies * is_suspect)
+    # An image cannot vouch for itself.
+    usual = np.median(whole[suspect == 0]) if (suspect == 0).any() else whole.min() if len(whole) > 1 else 0
+    return (np.abs(whole - usual) < CONSERVED_SHARE * suspect)[image]
 
 
 def _negligible(amplitudes: np.ndarray) -> float:
@@ -110,6 +132,15 @@ def _is_noisy(amplitudes: np.ndarray, series: SortedSeries) -> np.ndarray:
     # Near the centre, flow can spread a line's signal too, but that keeps its echo.
     has_echo = (series.lines_from_centre <= STRONG_LINES) & (amplitudes.max(1) > ECHO_CREST * levels)
     return (levels > OUTLIER_RATIO * usual) & ~has_echo
+
+
+def _fills_the_view(data: np.ndarray) -> np.ndarray:
+    """Find the readouts ``(n, C, X)`` that are about as strong all along their field of view, as noise is.
+
+    A narrow vessel's signal is as broad in k-space as noise, but lies in one place.
+    """
+    strength = np.abs(data).max(1)
+    return np.percentile(strength, 25, axis=1) > FILLED_SHARE * np.percentile(strength, 90, axis=1)
 
 
 def _differs_from_repeats(spectra: np.ndarray, coordinates: Sequence[np.ndarray], floor: float) -> np.ndarray:

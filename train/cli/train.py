@@ -41,9 +41,9 @@ def _list_recipes(context: click.Context, option: click.Parameter, is_wanted: bo
     multiple=True,
     help="Train for this R. May be repeated.",
 )
-@click.option("--seed", type=click.IntRange(0))
-@click.option("--steps", type=click.IntRange(1), help="In all; the phases keep their shares. More extend a run.")
-@click.option("--ship", metavar="FILE", type=Path, help="Also write the trained model without what carrying on needs.")
+@click.option("--seed", type=click.IntRange(0), help="It draws the first weights and the examples.")
+@click.option("--steps", type=click.IntRange(1), help="The total number of steps. A larger one extends a run.")
+@click.option("--ship", metavar="FILE", type=Path, help="Also write a small copy, without the optimisers' state.")
 @click.option("--overwrite", is_flag=True, help="Let --ship replace a file.")
 @click.option(
     "--list", is_flag=True, is_eager=True, expose_value=False, callback=_list_recipes, help="List the shipped recipes."

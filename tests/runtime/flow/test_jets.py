@@ -105,7 +105,7 @@ def test_aliasing_is_stated_only_beside_the_numbers_that_it_touches():
 def test_a_blunt_jet_through_the_default_model(power):
     images, velocity = jet(beat(16, 190), power)
     rng = np.random.default_rng(0)
-    kspace = to_kspace(images[:, :, None] * np.moveaxis(surface_coils(8, (SIZE, 1, SIZE), rng), 0, -1))
+    kspace = to_kspace(images[:, :, None] * surface_coils(8, (1, SIZE, SIZE), rng))
     kspace += 0.03 * complex_noise(kspace.shape, rng)
     mask = sampling_mask("kt-gaussian", (2, 16, 1, SIZE), 3, rng)
     result = reconstruct(KSpace(kspace.astype(np.complex64), mask, frame_ms=50), venc=100, directions="FH")

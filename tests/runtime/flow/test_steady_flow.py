@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import from_images, simulate
 
-from flowinfer.runtime import reconstruct
+from flowinfer.runtime import flow_through_plane, reconstruct
 
 SIZE = 48
 Y, X = (np.indices((SIZE, SIZE)) + 0.5) / SIZE - 0.5
@@ -128,7 +128,5 @@ def test_the_noise_round_a_thin_tube_is_no_signal():
 
 def test_the_flow_phantom(test_data):
     result = reconstruct(test_data / "mishaps" / "steady-flow.h5")
-    pixel_cm2 = result.voxel_mm[:2].prod() / 100
-    inside = np.hypot(*(np.indices(result.mask.shape[1:]) - 24)) * result.voxel_mm[0] < 27.6
-    volume_ml = result.velocity[0, :, 0][:, inside].sum() * pixel_cm2 * result.frame_ms / 1000
-    assert abs(volume_ml) == pytest.approx(897, rel=0.05)
+    volume_ml = flow_through_plane(result, (0, 0, 0), 27.6).summary()["net_volume_ml"]
+    assert abs(volume_ml) == pytest.approx(897, rel=0.02)

@@ -166,6 +166,7 @@ def fail():
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("how", ["Ctrl-C", "error", "kill"])
 def test_a_swap_that_is_stopped_anywhere_leaves_one_whole_result(how, old, new, tmp_path, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with Ctrl-C ignored.
     write_outputs(old, tmp_path / "old", "h5,dicom,vtk")
     write_outputs(new, tmp_path / "new", "h5,dicom")
     outcomes, old_files = set(), contents(tmp_path / "old")

@@ -10,6 +10,7 @@ from flowinfer.train.models.volumetric.planes import Planes
 from flowinfer.train.unrolling.operators import SampledSense, by_slot, central_rows
 
 CONDITIONS = 5
+ALL_BUT_PLANES = (0, 1, 2, 3, 5, 6, 7)
 ERROR_SHARE = 0.3
 """About this share of a level's first residual is error of the images that later stages still have to find."""
 PEAK_SHARE = 0.12
@@ -53,7 +54,8 @@ class Level:
         peak = _by_frame((gains * strength).square() / weights.clamp_min(1e-3)) / total
         self._gains = gains * _spread(1 / (area * (area * total / points + PEAK_SHARE * peak)))
         density = total.square() / (_by_frame(shares.square()) + 1e-4) * area / points
-        level = _by_frame(used).sum(1, keepdim=True) / _by_frame(trust).sum(1, keepdim=True).clamp_min(1e-6)
+        # In one sum each, as TensorRT-RTX fails to compile a row of them here.
+        level = (used.sum(ALL_BUT_PLANES) / trust.sum(ALL_BUT_PLANES).clamp_min(1e-6))[:, None]
         ones = torch.ones_like(density)
         self._conditions = [
             (density + 1e-3).log() / 2 + 1,
