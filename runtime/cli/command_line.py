@@ -59,7 +59,7 @@ def _without_deprecations() -> Iterator[None]:
         if not issubclass(category, DeprecationWarning):
             show(message, category, *place, **keywords)
 
-    warnings.showwarning = show_others  # type: ignore[assignment]
+    warnings.showwarning = show_others
     try:
         yield
     finally:

@@ -26,7 +26,8 @@ def default_profiles(info: ModelInfo, raised: Sizes | None = None) -> list[Profi
     is_tiled = info.readout_halo > 0
     shared = {"V": info.max_encodings, "C": 16, "T": 64}
     volumes = shared | {"B": 1 if is_tiled else 16, "X": info.tile_planes if is_tiled else 1, "Z": 104, "Y": 200}
-    slices = shared | {"B": 1, "X": 320, "Z": 1, "Y": 320}
+    # TensorRT-RTX fails to compile the default model where Z is fixed at 1, so newer graphs get a spare partition.
+    slices = shared | {"B": 1, "X": 320, "Z": 1 if info.format_version == 1 else 2, "Y": 320}
     usual = {"B": 8, "V": 4, "T": 16, "C": 8, "Z": 36, "Y": 112, "M": 12}
     profiles = []
     for most, readout, fixed in ((volumes, 16, "X"), (slices, 160, "Z")):

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy.linalg
-import scipy.signal
 from scipy.interpolate import Akima1DInterpolator
 
 MIN_PROJECTIONS = 16
@@ -177,7 +176,9 @@ def _as_trace(course: np.ndarray, times_s: np.ndarray) -> Trace | None:
         return None
     expiration, inspiration = np.percentile(course, (EXPIRATION_PERCENTILE, INSPIRATION_PERCENTILE))
     depth = np.clip((course - expiration) / (inspiration - expiration), *DEPTH_RANGE)
-    breaths = scipy.signal.find_peaks(depth, prominence=BREATH_PROMINENCE)[0]
+    from scipy.signal import find_peaks  # Its import takes as long as all the others together.
+
+    breaths = find_peaks(depth, prominence=BREATH_PROMINENCE)[0]
     if len(breaths) < 2:
         return None
     period_s = float(np.median(np.diff(times_s[breaths])))

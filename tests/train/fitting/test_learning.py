@@ -106,14 +106,10 @@ def test_training_lowers_the_image_error_of_modl_whose_loss_ignores_velocity(sca
 @pytest.mark.parametrize("name", ["volumetric", "planewise", "clear", "flowmodl", "jssl", "cmag"])
 def test_self_supervision_alone_learns_to_predict_withheld_samples(name, scans, tmp_path):
     ours, held_out = ([str(scans / f"undersampled-{seed}.h5")] for seed in (0, 1))
+    # The volumetric model starts from the time-averaged images, which leave it far less to learn.
+    steps, scaling = (60, "static-noise") if name == "volumetric" else (15, "rms")
     *models, examples = before_and_after(
-        name,
-        tmp_path,
-        15,
-        scaling=METHODS[name].get("scaling", "rms"),
-        data=[],
-        self_supervised_data=ours,
-        validation_data=held_out,
+        name, tmp_path, steps, scaling=scaling, data=[], self_supervised_data=ours, validation_data=held_out
     )
     with torch.no_grad():
         before, after = (np.mean([model.self_supervised_loss(each) for each in examples]) for model in models)
