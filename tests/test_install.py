@@ -8,7 +8,13 @@ CHECKOUT = Path(__file__).parents[1]
 MAIN_JOB = """
 import sys
 sys.path.insert(0, sys.argv[1])
-sys.modules.update(torch=None, onnx=None)
+
+class NotInstalled:
+    def find_spec(self, name, path=None, target=None):
+        if name in ("torch", "onnx"):
+            raise ModuleNotFoundError(name=name)
+
+sys.meta_path.insert(0, NotInstalled())
 from flowinfer.gadgets import chain_file
 from flowinfer.runtime.cli import infer
 from flowinfer.train.cli import simulate

@@ -40,7 +40,7 @@ Width = Annotated[int, Field(gt=0, multiple_of=2)]
 class Model(Method):
     max_encodings = ENCODINGS
     readout_halo = 1
-    bytes_per_voxel_frame = 1500
+    bytes_per_voxel_frame = 2000
     tile_planes = 16
     states_error = True
     falls_back = True
