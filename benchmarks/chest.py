@@ -6,6 +6,7 @@ from pathlib import Path
 import ismrmrd
 import numpy as np
 import scipy.ndimage
+from reference_cases import magnitude_nrmse
 
 from flowinfer.runtime import Result
 from flowinfer.runtime.data.encoding import flow_phase
@@ -61,7 +62,6 @@ def score_chest(result: Result, data: Path) -> ChestScores:
     roi = roi[:, cut : roi.shape[1] - cut]
     images = result.images[:, :, roi]
     phase, true_phase = flow_phase(images), flow_phase(truth)
-    nrmse = np.sqrt(np.square(np.abs(images) - np.abs(truth)).mean()) / np.abs(truth).max()
 
     within_plane = np.zeros((3, 3, 3), bool)
     within_plane[..., 1] = scipy.ndimage.generate_binary_structure(2, 1)
@@ -74,4 +74,4 @@ def score_chest(result: Result, data: Path) -> ChestScores:
         error_cm_s = np.tensordot(result.acquired.encoding.cm_s_per_rad, phase - true_phase, 1)
         within = (np.abs(error_cm_s) <= INTERVAL_90 * result.velocity_error_cm_s[:, :, roi]).mean()
     volume_errors = sums[is_large] / true_sums[is_large] - 1
-    return ChestScores(score_velocity(phase, true_phase), float(nrmse), volume_errors, float(within))
+    return ChestScores(score_velocity(phase, true_phase), magnitude_nrmse(images, truth), volume_errors, float(within))

@@ -18,12 +18,16 @@ AORTAS = {"ascending": (45, 96, 8), "descending": (86, 111, 5)}
 """Row, column and radius in the in-vivo slice."""
 
 
+def magnitude_nrmse(images: np.ndarray, truth: np.ndarray) -> float:
+    """Return the root mean square error of the magnitude, over the largest true one."""
+    return float(np.sqrt(np.square(np.abs(images) - np.abs(truth)).mean()) / np.abs(truth).max())
+
+
 def score_thorax(images: np.ndarray, data: Path) -> tuple[VelocityScores, float]:
     """The velocity scores and the magnitude's nRMSE in the aorta, for ``images (V, T, Z, Y, X)``."""
     with np.load(data / "thorax" / "truth.npz") as file:
         images, truth = images[:, :, file["roi"]], file["images_in_roi"]
-    nrmse = np.sqrt(np.square(np.abs(images) - np.abs(truth)).mean()) / np.abs(truth).max()
-    return score_velocity(flow_phase(images), flow_phase(truth)), float(nrmse)
+    return score_velocity(flow_phase(images), flow_phase(truth)), magnitude_nrmse(images, truth)
 
 
 def in_vivo_images(data: Path) -> np.ndarray:

@@ -49,9 +49,9 @@ class Learned(Solver):
         }
         if partitions == 1:
             self.tiles = strips(readout, self._model_plane_bytes())
-        elif info.readout_halo:
+        elif info.readout_halo and not info.readout_window:
             self.tiles = tiles_with_halo(readout, info.readout_halo, self._model_plane_bytes(), info.tile_planes)
-        if partitions > 1 and (info.readout_window or not info.readout_halo):
+        else:
             self.tiles = windows(readout, info.readout_window or 1)
         self._engine = choose_engine(model, engine, self._batch_size, passed_over)
         self.engine, self.batch = self._engine.name, self._batch_size(self._engine)

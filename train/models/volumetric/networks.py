@@ -1,18 +1,15 @@
 """The convolutional networks that steer a stage and judge the result. Their features are ``(N T, width, H/2, Y/2)``."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, pixel_shuffle
 
+from flowinfer.runtime.data.series import UNKNOWN_PHASE_RAD
 from flowinfer.train.models.volumetric.levels import CONDITIONS
 from flowinfer.train.models.volumetric.planes import Planes
 
 ENCODINGS = 4
 CHANNELS = 2 * ENCODINGS
-RANDOM_PHASE_RAD = math.pi / math.sqrt(3)
-"""The standard error of a phase of which nothing is known."""
 ERROR_WIDTH = 32
 
 
@@ -116,7 +113,7 @@ class ErrorNetwork(nn.Module):
         features = (self.head(hidden) + self.condition(conditions).flatten(0, 1)[..., None, None]).relu()
         logits = _at_size_of(self.tail(features), images, 2)[:, :, : images.shape[2], None]
         power = images.square().flatten(2, 3).mean(2, keepdim=True)[:, :, None]
-        return RANDOM_PHASE_RAD * (2 * logits - (2 * self.darkness * (power + 1e-4).log() + 3)).sigmoid()
+        return UNKNOWN_PHASE_RAD * (2 * logits - (2 * self.darkness * (power + 1e-4).log() + 3)).sigmoid()
 
 
 def _at_size_of(outputs: Tensor, images: Tensor, scale: int) -> Tensor:
