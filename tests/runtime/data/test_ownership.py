@@ -98,19 +98,26 @@ def test_the_standard_steps_turn_phases_into_velocity_in_the_same_memory(busy, m
     assert np.shares_memory(result.images, made[0].images.values)
 
 
-def test_a_gadget_costs_at_most_one_copy_of_the_phases():
+def test_a_gadget_costs_at_most_one_copy_of_the_phases(monkeypatch):
     images = np.exp(0.01j * np.random.default_rng(0).standard_normal((4, 24, 8, 32, 32)))
     scan = from_images(images)
     scan = replace(scan, blocks=list(scan.blocks))
+    subtract = SubtractPhases.process
+
+    def from_here_on(self, images):
+        tracemalloc.reset_peak()  # The solver's peak depends on how its threads happen to overlap.
+        return subtract(self, images)
 
     def peak_bytes(chain):
         tracemalloc.start()
         try:
             result = reconstruct(scan, chain=chain, model="zero-filled", venc=100, directions="RL,AP,FH")
-            return tracemalloc.get_traced_memory()[1], result
+            return tracemalloc.get_traced_memory()[1], result.velocity.nbytes
         finally:
             tracemalloc.stop()
 
-    plain_bytes, plain = peak_bytes(Chain())
+    monkeypatch.setattr(SubtractPhases, "process", from_here_on)
+    peak_bytes(Chain())  # What is imported or cached on first use must not count.
+    plain_bytes, phases_bytes = peak_bytes(Chain())
     with_gadget_bytes, _ = peak_bytes(chain_with(SubtractPhases, lambda phases: phases))
-    assert with_gadget_bytes < plain_bytes + 1.2 * plain.velocity.nbytes
+    assert with_gadget_bytes < plain_bytes + 1.2 * phases_bytes
