@@ -25,11 +25,6 @@ def _centred_dft(size: int, step: int, like: Tensor) -> tuple[Tensor, Tensor]:
     return angle.cos() * step / length.sqrt(), angle.sin() * step / length.sqrt()
 
 
-def _as_real_matrix(real: Tensor, imag: Tensor) -> Tensor:
-    """Return ``(rows, 2, 2 columns)``, which takes all real parts and then all imaginary ones to each row's pair."""
-    return torch.stack([torch.cat([real, -imag], 1), torch.cat([imag, real], 1)], 1)
-
-
 def as_kspace(samples: Tensor) -> Tensor:
     """Reorder the contract's ``samples`` to k-space ``(T, V, Z, M, B, X, 2, C)``."""
     return samples.permute(2, 1, 3, 4, 0, 5, 7, 6)
@@ -59,46 +54,59 @@ class SampledSense:
     ) -> None:
         self.tiles, self.readout, self.coils, self.partitions, self.lines, _ = maps.shape
         self.encodings, self.frames, _, self.slots = ky.shape
-        self._channels, self._rows = self.readout * self.coils, self.encodings * self.partitions
         self.root_weights = None if weights is None else by_slot(weights.sqrt())
         partitions, lines = coarse_of or (self.partitions, self.lines)
         # A 2D scan has one partition, which cannot be halved.
         step_z, step_y = (2 - 1 // partitions, 2) if coarse_of else (1, 1)
 
         rows = central_rows(partitions, self.partitions)
-        along_z = _as_real_matrix(*(part[rows] for part in _centred_dft(partitions, step_z, maps)))
-        self._along_z = along_z.flatten(0, 1)
-        along_y = _as_real_matrix(*_centred_dft(lines, step_y, maps))
-        self._along_y = along_y[ky.transpose(0, 1).reshape(-1)].reshape(-1, self._rows, 2 * self.slots, 2 * self.lines)
-        real, imag = maps.permute(5, 0, 1, 2, 3, 4).flatten(4)[:, :, None, :, :, None].unbind(0)
-        self._by_real, self._by_imag = torch.cat([real, imag], 4), torch.cat([-imag, real], 4)
-        """``(B, 1, X, C, 2, Z Y)``: what a voxel's real and imaginary part give in each coil."""
+        cos, sin = (part[rows] for part in _centred_dft(partitions, step_z, maps))
+        along_z = torch.stack([torch.stack([cos, -sin], 2), torch.stack([sin, cos], 2)], 1)
+        self._along_z = along_z.reshape(1, 2 * self.partitions, -1)
+        """``(1, Z 2, Z 2)``, from voxels to k-space."""
+        along_y = torch.stack(_centred_dft(lines, step_y, maps), 1)
+        self._along_y = along_y[ky.transpose(0, 1).reshape(-1)].reshape(-1, 2 * self.slots, self.lines)
+        """``(T V Z, M 2, Y)``: the cosine and sine of each acquired line."""
+        real, imag = maps.permute(5, 3, 2, 0, 1, 4).flatten(3).unbind(0)
+        self._by_real, self._by_imag = torch.cat([real, imag], 1), torch.cat([-imag, real], 1)
+        """``(Z, 2 C, B X Y)``: what a voxel's real and imaginary part give in each coil."""
+        self._positions = self.tiles * self.readout
 
     def weigh(self, kspace: Tensor) -> Tensor:
         return kspace if self.root_weights is None else kspace * self.root_weights
 
     def forward(self, images: Tensor) -> Tensor:
         """Return k-space. With ``T = 1`` the images stand for every frame."""
-        real, imag = images.reshape(self.tiles, -1, 2, self.readout, 1, 1, self.partitions * self.lines).unbind(2)
-        coil_images = (real * self._by_real + imag * self._by_imag).reshape(-1, 2 * self.partitions, self.lines)
-        hybrid = (self._along_z @ coil_images).reshape(self.tiles, -1, self._channels, self.partitions, 2 * self.lines)
-        hybrid = hybrid.permute(1, 3, 0, 2, 4).reshape(-1, self._rows, self.tiles * self._channels, 2 * self.lines)
-        kspace = (self._along_y @ hybrid.transpose(2, 3)).reshape(-1, 2, self.tiles * self.readout, self.coils)
         slots = (self.frames, self.encodings, self.partitions, self.slots)
-        return self.weigh(kspace.transpose(1, 2).reshape(*slots, self.tiles, self.readout, 2, self.coils))
+        return self.weigh(self._to_samples(images).reshape(*slots, self.tiles, self.readout, 2, self.coils))
 
     def adjoint(self, kspace: Tensor) -> Tensor:
-        kspace = self.weigh(kspace).reshape(-1, self.tiles * self.readout, 2, self.coils).transpose(1, 2)
-        hybrid = (
-            kspace.reshape(-1, self._rows, 2 * self.slots, self.tiles * self._channels).transpose(2, 3) @ self._along_y
-        )
-        hybrid = hybrid.reshape(-1, self.partitions, self.tiles, self._channels, 2 * self.lines).permute(2, 0, 3, 1, 4)
-        coil_images = self._along_z.t() @ hybrid.reshape(-1, 2 * self.partitions, self.lines)
-        voxels = self.partitions * self.lines
-        coil_images = coil_images.reshape(self.tiles, -1, self.readout, self.coils, 2, voxels)
-        parts = [(coil_images * by).reshape(-1, 2 * self.coils, voxels).sum(1) for by in (self._by_real, self._by_imag)]
-        parts = [part.reshape(self.tiles, self.frames, self.encodings, 1, -1, self.lines) for part in parts]
-        return torch.cat(parts, 3)
+        images = self._to_voxels(self.weigh(kspace).reshape(-1, self._positions, 2 * self.coils))
+        return images.reshape(self.tiles, self.frames, self.encodings, 2, -1, self.lines)
+
+    def _to_samples(self, images: Tensor) -> Tensor:
+        """Return ``(T V Z M, B X, 2 C)``. The order of the axes is such that the coil images are never transposed."""
+        voxels = images.reshape(self.tiles, -1, 2, self.readout, self.partitions, self.lines).permute(2, 1, 4, 0, 3, 5)
+        real, imag = voxels.reshape(2, -1, self.partitions, 1, self._positions * self.lines).unbind(0)
+        channels = self.coils * self._positions
+        coil_images = real * self._by_real + imag * self._by_imag
+        hybrid = self._along_z @ coil_images.reshape(-1, 2 * self.partitions, channels * self.lines)
+        rows = self.encodings * self.partitions
+        along_y = self._along_y.reshape(self.frames, rows, -1, self.lines)
+        products = along_y @ hybrid.reshape(-1, rows, 2 * channels, self.lines).transpose(2, 3)
+        cos_real, cos_imag, sin_real, sin_imag = products.reshape(-1, 4, self.coils, self._positions).unbind(1)
+        return torch.cat([cos_real - sin_imag, cos_imag + sin_real], 1).transpose(1, 2)
+
+    def _to_voxels(self, samples: Tensor) -> Tensor:
+        """Return the adjoint of ``_to_samples``, with the entries in the order of images."""
+        real, imag = samples.transpose(1, 2).reshape(-1, 2, self.coils * self._positions).unbind(1)
+        products = torch.cat([real, imag, imag, -real], 1).reshape(-1, 2 * self.slots, 2 * real.shape[1])
+        plane = self._positions * self.lines
+        hybrid = (products.transpose(1, 2) @ self._along_y).reshape(-1, 2 * self.partitions, self.coils * plane)
+        coil_images = (self._along_z.transpose(1, 2) @ hybrid).reshape(-1, self.partitions, 2 * self.coils, plane)
+        parts = [(coil_images * by).reshape(-1, 2 * self.coils, plane).sum(1) for by in (self._by_real, self._by_imag)]
+        voxels = torch.stack(parts).reshape(2, -1, self.partitions, self.tiles, self.readout, self.lines)
+        return voxels.permute(3, 1, 0, 4, 2, 5)
 
     def normal(self, images: Tensor) -> Tensor:
         return self.adjoint(self.forward(images))

@@ -11,6 +11,7 @@ from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.solve.sense import Sense, normalise_maps
 from flowinfer.runtime.solve.solvers import CG_DAMPING, CgSense
 from flowinfer.train.models.planewise import data_step
+from flowinfer.train.unrolling.fused_sense import FusedSense
 from flowinfer.train.unrolling.operators import SampledSense, as_kspace
 
 SIZES = st.tuples(*(st.integers(1, top) for top in (3, 4, 3, 6, 9, 4)))
@@ -46,9 +47,9 @@ def pairs(values):
     return torch.view_as_real(torch.from_numpy(np.ascontiguousarray(values)))[None]
 
 
-def torch_operator(images, maps, sampling):
+def torch_operator(images, maps, sampling, operator=SampledSense):
     weights = sampling.pack(np.linspace(0.2, 1, len(sampling.index)))
-    sense = SampledSense(
+    sense = operator(
         torch.from_numpy(sampling.pack(sampling.coordinates[3])),
         torch.from_numpy(weights)[None],
         pairs(np.moveaxis(maps, 3, 0)),
@@ -70,10 +71,10 @@ def test_numpy_operator_is_the_sampled_dft_with_its_adjoint(sizes):
     )
 
 
-@given(SIZES)
-def test_torch_operator_is_the_sampled_dft_with_its_adjoint(sizes):
+@given(SIZES, st.sampled_from([SampledSense, FusedSense]))
+def test_torch_operator_is_the_sampled_dft_with_its_adjoint(sizes, operator):
     images, maps, sampling, samples = problem(sizes)
-    sense, x = torch_operator(images, maps, sampling)
+    sense, x = torch_operator(images, maps, sampling, operator)
     torch.testing.assert_close(sense.forward(x), torch_kspace(sense, by_definition(images, maps, sampling), sampling))
     y = torch_kspace(sense, samples, sampling)
     torch.testing.assert_close((sense.forward(x) * y).sum(), (x * sense.adjoint(y)).sum())

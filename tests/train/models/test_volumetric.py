@@ -45,7 +45,7 @@ def test_doubling_gives_back_a_smooth_image():
 
 @pytest.mark.parametrize(("readout", "partitions"), [(3, 5), (7, 1)], ids=["3D", "2D"])
 def test_both_levels_have_true_gradients_that_lower_their_residual(readout, partitions):
-    planes = Planes(problem_of(small_tile(2, readout, partitions, rate=3)))
+    planes = Planes(problem_of(small_tile(2, readout, partitions, rate=3)), SampledSense)
     coarse, _ = coarse_level(planes)
     for level in (coarse, fine_level(planes, planes.still)[0]):
         images = level.still.expand(-1, planes.frames, -1, -1, -1, -1).clone().requires_grad_()

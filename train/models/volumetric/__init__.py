@@ -24,9 +24,10 @@ from flowinfer.train.models.volumetric.levels import CONDITIONS, Level, coarse_l
 from flowinfer.train.models.volumetric.networks import ENCODINGS, ErrorNetwork, StageNetwork
 from flowinfer.train.models.volumetric.planes import Planes
 from flowinfer.train.unrolling.example import Example
+from flowinfer.train.unrolling.fused_sense import FusedSense
 from flowinfer.train.unrolling.losses import error_bar_loss, flow_loss, net_flow_loss
 from flowinfer.train.unrolling.method import Method
-from flowinfer.train.unrolling.operators import Problem, padded_encodings
+from flowinfer.train.unrolling.operators import Problem, SampledSense, padded_encodings
 
 GAINS = ENCODINGS + 2
 """A voxel has a step length for each encoding alone, one for their mean, and one for the smoothed gradient."""
@@ -90,7 +91,7 @@ class Model(Method):
 
     def _images_and_error(self, problem: Problem) -> tuple[Tensor, Tensor]:
         """Return the images ``(B, T, V, 2, X Z, Y)`` and their phases' standard error, with 1 in place of 2."""
-        planes = Planes(problem)
+        planes = Planes(problem, FusedSense if self.training else SampledSense)
         level, residual_of_still = coarse_level(planes)
         images, hidden = level.still.expand(-1, planes.frames, -1, -1, -1, -1), None
         for number, network in enumerate(self.stages):

@@ -92,7 +92,7 @@ def coarse_level(planes: Planes) -> tuple[Level, Tensor]:
     used = (weights > 0).to(maps.dtype) * by_slot(band[None])
     # In a 2D scan, pairs of readout positions are averaged.
     terms = used, weights, planes.noise[:, :, rows] / (1 + planes.is_2d)
-    sense = SampledSense(ky, None, maps, (planes.partitions, planes.lines))
+    sense = type(planes.sense)(ky, None, maps, (planes.partitions, planes.lines))
     return Level(planes, sense, maps, data, data, terms, _halved(_halved(planes.still, 4), 5)), data
 
 

@@ -15,7 +15,7 @@ NEIGHBOUR_SHARE = 0.35
 class Planes:
     """The inputs of the model contract, with N planes in place of B tiles."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, operator: type[SampledSense]) -> None:
         assert problem.noise is not None
         self.tiles, self.encodings, self.frames, self.partitions, slots, readout, coils, _ = problem.samples.shape
         self.lines, self.ky = problem.maps.shape[4], problem.ky
@@ -26,7 +26,7 @@ class Planes:
         """The readout positions within a plane."""
         count = self.tiles * self.per_tile
         self.maps = problem.maps.reshape(count, self.readout, coils, self.partitions, self.lines, 2)
-        self.sense = SampledSense(problem.ky, None, self.maps)
+        self.sense = operator(problem.ky, None, self.maps)
         slot_axes = (self.frames, self.encodings, self.partitions, slots)
         self.data = as_kspace(problem.samples).reshape(*slot_axes, count, self.readout, 2, coils)
         still = problem.static.reshape(self.tiles, self.encodings, self.per_tile, -1, self.lines, 2)
