@@ -106,7 +106,8 @@ def training_tile(voxel_frames: int, variety: Variety, rng: np.random.Generator,
     """Draw a tile of about ``voxel_frames`` voxels times frames, from the range of scans that users make."""
     is_2d = rng.random() < variety.share_2d
     encodings = int(rng.choice([1, 2, 3, 4], p=[0.05, 0.7, 0.03, 0.22] if is_2d else [0.01, 0.04, 0.02, 0.93]))
-    frames = int(rng.integers(10, 27) if rng.random() < 0.85 else log_uniform(rng, MIN_FRAMES, 50))
+    usual_frames = rng.integers(12, 37) if is_2d else rng.integers(10, 27)
+    frames = int(usual_frames if rng.random() < 0.85 else log_uniform(rng, MIN_FRAMES, 50))
     frames = variety.frames or frames
     voxels = max(voxel_frames / frames / (1 if is_2d else variety.readout), 300)
     height = max(8, round((voxels / log_uniform(rng, 1, variety.max_aspect_2d if is_2d else 5)) ** 0.5))

@@ -73,6 +73,8 @@ class Canvas:
         wave += rng.uniform(-0.35, 0.1) * self.pulse(peak + rng.uniform(0.15, 0.3), rng.uniform(0.02, 0.08))
         second = rng.uniform(-0.1, 0.4) * rng.random() if rng.random() < 0.88 else rng.uniform(-0.5, -0.1)
         wave += second * self.pulse(peak + rng.uniform(0.3, 0.7), rng.uniform(0.04, 0.15))
+        if rng.random() < 0.08:  # An event as short as one frame, such as a valve's closing.
+            wave += rng.choice([-1, 1]) * rng.uniform(0.2, 1) * (np.arange(len(wave)) == rng.integers(len(wave)))
         steady = rng.uniform(-0.03, 0.1) if rng.random() < 0.82 else rng.uniform(0.2, 1)
         return steady + (1 - steady) * wave
 
