@@ -12,7 +12,8 @@ from flowinfer.runtime.engines import plans
 from flowinfer.runtime.engines.base import SELF_CHECK_KEY, Engine, SelfCheck
 from flowinfer.runtime.engines.contract import ModelInfo, input_axes
 from flowinfer.runtime.engines.cuda import Cuda
-from flowinfer.runtime.engines.onnx_runtime import CpuEngine, CudaEngine
+from flowinfer.runtime.engines.onnx_cuda import CudaEngine
+from flowinfer.runtime.engines.onnx_runtime import CpuEngine
 from flowinfer.runtime.engines.tensorrt import TensorRtEngine
 from flowinfer.runtime.errors import FlowError, explained
 from flowinfer.runtime.settings import ENGINES, SHIPPED_MODELS

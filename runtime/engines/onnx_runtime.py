@@ -1,23 +1,19 @@
-"""ONNX Runtime, on the CPU and on CUDA."""
+"""ONNX Runtime on the CPU."""
 
-import contextlib
-import io
 import math
 import threading
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flowinfer.runtime.engines.base import Engine, Sizes, sizes_of
+from flowinfer.runtime.engines.base import Engine, sizes_of
 from flowinfer.runtime.engines.contract import OUTPUT_NAME, Inputs
-from flowinfer.runtime.engines.cuda import LANES, Cuda, tiles_that_fit
-from flowinfer.runtime.errors import FlowError, explained
+from flowinfer.runtime.errors import explained
 from flowinfer.runtime.system.machine import core_count
 
 if TYPE_CHECKING:  # Imported on first use: checkpoints and the methods without a model run without it.
     from onnxruntime import InferenceSession
 
-CUDA_PROVIDER = "CUDAExecutionProvider"
 MAX_PLANNED_VOXEL_FRAMES = 100_000
 MAX_PLANS = 100
 
@@ -72,32 +68,3 @@ class CpuEngine(Engine):
         if planned:
             self._planned_sizes.add(tuple(sizes.values()))
         return _run(self.session(threads, planned=planned), inputs)
-
-
-class CudaEngine(Engine):
-    """The provider's arena reuses device memory, and runs that overlap get a stream each."""
-
-    name = "cuda"
-
-    def __init__(self, graph: bytes, cuda: Cuda) -> None:
-        import onnxruntime
-
-        if CUDA_PROVIDER not in onnxruntime.get_available_providers():
-            raise FlowError("this build of ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place")
-        with contextlib.redirect_stdout(io.StringIO()):  # It prints what it misses; the next step says what matters.
-            onnxruntime.preload_dlls()
-        options = {"use_tf32": 0, "arena_extend_strategy": "kSameAsRequested", "cudnn_conv_algo_search": "HEURISTIC"}
-        with explained("ONNX Runtime cannot start its CUDA provider", Exception):
-            self._session = _session(graph, 1, (CUDA_PROVIDER, options))
-        # Where the provider cannot load, the session runs on the CPU without an error.
-        if self._session.get_providers()[0] != CUDA_PROVIDER:
-            raise FlowError("ONNX Runtime cannot load CUDA and cuDNN; in the checkout, run pip install '.[cuda]'")
-        self.device, self._free_bytes = cuda.name, cuda.free_bytes()
-        self._lanes = threading.Semaphore(LANES)
-
-    def batch_size(self, sizes: Sizes, tile_bytes: int) -> int:
-        return tiles_that_fit(self._free_bytes, tile_bytes)
-
-    def run(self, inputs: Inputs, threads: int = 1) -> np.ndarray:
-        with self._lanes:
-            return _run(self._session, inputs)
