@@ -6,6 +6,8 @@ import numpy as np
 
 from flowinfer.train.simulation.body.canvas import FINE, Canvas, log_uniform, unit
 
+STREAK_WAVES = 12
+
 
 @dataclass(frozen=True)
 class Blood:
@@ -42,7 +44,7 @@ def random_vessel(canvas: Canvas, max_inflow: float) -> Blood:
     across = (across - drift * pulse) / (1 + rng.uniform(0, 0.12) * rng.random() ** 0.5 * pulse)
     distance = np.sqrt(np.square(across).sum(0))
     # Some profiles are blunt up to the wall, where a boundary layer is thinner than a voxel.
-    profile = 1 - np.minimum(distance * rng.uniform(0.93, 1.03), 1) ** log_uniform(rng, 1.8, 12)
+    profile = 1 - np.minimum(distance * rng.uniform(0.93, 1.03), 1) ** log_uniform(rng, 1.8 if radius < 3 else 2.3, 16)
 
     axial = _axial_speed(canvas, pulse, along, across, distance, radius) / width**2
     swirl = rng.normal(0, 0.4) * rng.random() * (pulse if rng.random() < 0.5 else canvas.waveform())
@@ -115,11 +117,24 @@ def _axial_speed(
     speed -= rng.uniform(0, 0.02) * np.clip(along, -30, 30) * change
     if rng.random() < 0.5:  # The layer at the wall leads the core.
         speed += rng.uniform(0, 0.9) * (np.square(distance) - 0.4) * change
+    if rng.random() < 0.6:  # Bends shed streaks of fast and slow blood, most of all as the flow slows down.
+        late = canvas.pulse(canvas.systole + rng.uniform(0.05, 0.2), rng.uniform(0.04, 0.12))
+        speed *= 1 + rng.uniform(0, 0.22) * _streaks(along, across * radius, rng)
+        speed += rng.uniform(0, 0.12) * _streaks(along, across * radius, rng) * late
     if rng.random() < 0.15:
         spread = max(rng.uniform(0.2, 0.6), 0.8 / radius)
         squares = np.square(across - rng.normal(0, 0.2, (3, 1, 1)).astype(np.float32)).sum(0) / spread**2
         speed *= rng.uniform(-0.1, 0.4) + np.exp(-(np.minimum(squares, 20) ** rng.uniform(1, 2.5)))
     return speed
+
+
+def _streaks(along: np.ndarray, offset: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Draw a pattern ``(m, 1)`` with a deviation of 1, a voxel or two across and longer along the vessel."""
+    width = log_uniform(rng, 0.7, 2.5)
+    places = np.vstack([offset[..., 0] / width, along.T / (width * log_uniform(rng, 1, 8))]).astype(np.float32)
+    frequencies = rng.standard_normal((STREAK_WAVES, 4), np.float32)
+    waves = np.cos(frequencies @ places + 2 * np.pi * rng.random((STREAK_WAVES, 1), np.float32))
+    return (2 / STREAK_WAVES) ** 0.5 * waves.sum(0)[:, None]
 
 
 def _eddies(canvas: Canvas, near: np.ndarray, length: float) -> np.ndarray:
