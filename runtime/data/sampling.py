@@ -67,14 +67,15 @@ class Sampling:
         return Sampling.from_mask(self.mask[list(encodings)]), np.flatnonzero(np.isin(self.coordinates[0], encodings))
 
     @cached_property
-    def _slots(self) -> np.ndarray:
+    def slots(self) -> np.ndarray:
+        """``(N,)``, each sample's number within its kz row of its frame."""
         row = self.index // self.shape[3]
         return np.arange(len(row)) - np.searchsorted(row, row)
 
     def pack(self, values: np.ndarray) -> np.ndarray:
         """``(N, ...)`` to ``(V, T, Z, M, ...)``: the samples of each kz row side by side, padded with zeros."""
-        packed = np.zeros((*self.shape[:3], self._slots.max() + 1, *values.shape[1:]), values.dtype)
-        packed[(*self.coordinates[:3], self._slots)] = values
+        packed = np.zeros((*self.shape[:3], self.slots.max() + 1, *values.shape[1:]), values.dtype)
+        packed[(*self.coordinates[:3], self.slots)] = values
         return packed
 
     @cached_property

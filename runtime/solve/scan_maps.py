@@ -10,6 +10,7 @@ That set lies in margins beyond the field of view, which the forward model folds
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -69,10 +70,12 @@ UNFOLDING_GAIN = 0.75
 def fit_scan_maps(samples: np.ndarray, sampling: Sampling) -> ScanMaps:
     """Fit maps to ``samples (N, C, X)``, with fold-over if that explains them clearly better than without."""
     centre = _Centre(samples, sampling)
-    plain, plain_left = centre.fit_plain()
     if samples.shape[1] < MIN_COILS_TO_UNFOLD:
-        return plain
-    unfolding, image, left = centre.fit_unfolding()
+        return centre.fit_plain()[0]
+    with ThreadPoolExecutor(1) as pool:
+        plain_fit = pool.submit(centre.fit_plain)
+        unfolding, image, left = centre.fit_unfolding()
+    plain, plain_left = plain_fit.result()
     return centre.polish(unfolding, image) if left < UNFOLDING_GAIN * plain_left else plain
 
 

@@ -44,9 +44,22 @@ class Sense:
         """Map ``(V, T, Z, Y, X)`` to ``(N, C, X)``. With ``T = 1`` the image stands for every frame."""
         _, coils, readout, _ = self._maps.shape
         samples = np.empty((len(sampling.index), coils, readout), np.result_type(images, self._maps))
-        for image, span, kz, ky in _parts(sampling, is_still=images.shape[1] == 1):
-            samples[span] = self._expand(_y_last(images[image]))[kz, :, :, ky]
+        is_still = images.shape[1] == 1
+        for image, span, kz, ky in _parts(sampling, is_still=is_still):
+            if is_still:
+                samples[span] = self._expand(_y_last(images[image]))[kz, :, :, ky]
+            elif len(kz):
+                samples[span] = self._sampled(_y_last(images[image]), kz, ky, sampling.slots[span])
         return samples
+
+    def _sampled(self, image: np.ndarray, kz: np.ndarray, ky: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        """Map ``(Z, X, Y)`` to one frame's samples ``(n, C, X)``, and compute no other points of k-space."""
+        rows, row = np.unique(kz, return_inverse=True)
+        hybrid = _along_first(self._along_z[rows], image[:, None] * self._maps)
+        lines = np.zeros((len(rows), slots.max() + 1), np.intp)
+        lines[row, slots] = ky
+        kspace = self._along_y[lines] @ hybrid.reshape(len(rows), -1, image.shape[2]).swapaxes(1, 2)
+        return kspace[row, slots].reshape(len(kz), *hybrid.shape[1:3])
 
     def adjoint(self, samples: np.ndarray, sampling: Sampling) -> np.ndarray:
         """Map ``(N, C, X)`` to ``(V, T, Z, Y, X)``."""
@@ -83,12 +96,12 @@ class Sense:
 
         ``back_projection`` is ``A^H W y`` and, like ``start``, ``(Z, Y, X)``. ``weights`` is ``(Z, Y)``.
         """
-        weights = weights[:, None, None].astype(self._maps.dtype)
+        convolutions, back_along_z = self._convolutions(weights), self._along_z.conj().T
 
         def normal(image: np.ndarray) -> np.ndarray:
-            kspace = self._expand(image)
-            kspace *= weights
-            return self._combine(kspace)
+            hybrid = _along_first(self._along_z, image[:, None] * self._maps)
+            hybrid = (hybrid.reshape(len(hybrid), -1, image.shape[2]) @ convolutions).reshape(hybrid.shape)
+            return self._sum_over_coils(_along_first(back_along_z, hybrid))
 
         def dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
             return np.vecdot(left, right).real.sum(0)[:, None]
@@ -110,6 +123,12 @@ class Sense:
             direction = residual + energy / np.maximum(previous, TINY) * direction
         return image.swapaxes(1, 2)
 
+    def _convolutions(self, weights: np.ndarray) -> np.ndarray:
+        """Return ``(Z, Y, Y)``: for each kz, the transform over Y, the ``weights`` and the way back as one matrix."""
+        points, voxels = self._along_y.shape
+        kernels = weights.astype(self._maps.dtype) @ dft_matrix(points, points, points, self._maps.dtype) / points**0.5
+        return kernels.take((np.subtract.outer(np.arange(voxels), np.arange(voxels)) + points // 2) % points, 1)
+
     def _expand(self, image: np.ndarray) -> np.ndarray:
         """Map ``(Z, X, Y)`` to ``(Z, C, X, Y)``."""
         return _transformed(image[:, None] * self._maps, self._along_z, self._along_y.T)
@@ -119,7 +138,10 @@ class Sense:
 
     def _combine(self, kspace: np.ndarray) -> np.ndarray:
         """Map ``(Z, C, X, Y)`` to ``(Z, X, Y)``."""
-        coil_images = self._to_coil_images(kspace)
+        return self._sum_over_coils(self._to_coil_images(kspace))
+
+    def _sum_over_coils(self, coil_images: np.ndarray) -> np.ndarray:
+        """Combine ``coil_images (Z, C, X, Y)``, which are overwritten."""
         coil_images *= self._conjugate_maps
         return coil_images.sum(1)
 
@@ -130,10 +152,14 @@ def _y_last(image: np.ndarray) -> np.ndarray:
 
 def _transformed(values: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """Multiply the first axis of ``values`` by ``left`` and the last by ``right``."""
-    flat = values.reshape(-1, values.shape[-1]) @ right
-    if left.size > 1:
-        flat = left @ flat.reshape(len(values), -1)
-    return flat.reshape(len(left), *values.shape[1:-1], right.shape[1])
+    return _along_first(left, (values.reshape(-1, values.shape[-1]) @ right).reshape(*values.shape[:-1], -1))
+
+
+def _along_first(transform: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Apply ``transform`` over the first axis. That over a single partition changes nothing."""
+    if transform.size == 1:
+        return values
+    return (transform @ values.reshape(len(values), -1)).reshape(len(transform), *values.shape[1:])
 
 
 def _parts(sampling: Sampling, *, is_still: bool) -> Iterator[tuple[tuple[int, ...], slice, np.ndarray, np.ndarray]]:

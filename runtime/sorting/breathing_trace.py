@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy.linalg
-from scipy.interpolate import Akima1DInterpolator
 
 MIN_PROJECTIONS = 16
 MIN_DURATION_S = 8.0
@@ -64,7 +63,7 @@ class Trace:
 
     def at(self, times_s: np.ndarray) -> np.ndarray:
         """Return the depth at these times. Far from any projection, the mean is the best guess."""
-        curve = Akima1DInterpolator(self.times_s, self.depth, method="makima")
+        curve = scipy.interpolate.Akima1DInterpolator(self.times_s, self.depth, method="makima")
         depth = curve(np.clip(times_s, self.times_s[0], self.times_s[-1]))
         return np.where(_is_followed(times_s, self.times_s), depth, self.depth.mean()).astype(np.float32)
 

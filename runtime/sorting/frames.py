@@ -1,7 +1,7 @@
 """The frames of one series: how many there are, when each is, and which hold too little to stand alone."""
 
 import numpy as np
-from scipy.interpolate import make_interp_spline
+import scipy
 
 from flowinfer.runtime.data.limits import MAX_ENCODINGS, MAX_FRAMES
 from flowinfer.runtime.data.records import COVERED_SHARES, Remarks
@@ -69,9 +69,11 @@ def frame_times_ms(frame: np.ndarray, time_ms: np.ndarray, frames: int) -> tuple
     if len(times) <= len(means) / 2:
         # The stamps do not follow the frames. They stay as they are, which gives no volumes.
         times, reset_count = means, 0
-    line = make_interp_spline(list(times), list(times.values()), k=min(1, len(times) - 1))
+    times_ms = np.array(list(times.values()))
+    if len(times) < frames:  # SciPy loads this part on first use, which is slow.
+        times_ms = scipy.interpolate.make_interp_spline(list(times), times_ms, min(1, len(times) - 1))(range(frames))
     note = f"{reset_count} time stamps count from another R wave than their frame's, and were left out of its time"
-    return np.maximum(line(np.arange(frames)), 0), Remarks(notes=(note,) if reset_count else ())
+    return np.maximum(times_ms, 0), Remarks(notes=(note,) if reset_count else ())
 
 
 def coverage_remarks(times_ms: np.ndarray, cycle_ms: float | None, *, is_real_time: bool) -> Remarks:

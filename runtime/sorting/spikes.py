@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy.fft
-import scipy.optimize
 
 from flowinfer.runtime.data.records import Remarks
 from flowinfer.runtime.sorting.held import HeldReadouts
