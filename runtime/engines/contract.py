@@ -106,6 +106,8 @@ class ModelInfo(Coverage, _Versioned):
     """Neighbouring planes that a plane of a 3D scan needs on each side."""
     tile_planes: PositiveInt = 48
     """The most planes of a 3D scan that are solved together, halos included, if the model has a halo."""
+    takes_small_tiles: bool = False
+    """Whether the model loses little at a tile's edge, so that scans are cut finer and with less overlap."""
     readout_window: NonNegativeInt = 0
     """If not 0, the model runs on every run of this many planes, and the overlaps are averaged."""
     bytes_per_voxel_frame: PositiveInt

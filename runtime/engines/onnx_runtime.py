@@ -1,12 +1,11 @@
 """ONNX Runtime on the CPU."""
 
-import math
 import threading
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flowinfer.runtime.engines.base import Engine, sizes_of
+from flowinfer.runtime.engines.base import Engine
 from flowinfer.runtime.engines.contract import OUTPUT_NAME, Inputs
 from flowinfer.runtime.errors import explained
 from flowinfer.runtime.system.machine import core_count
@@ -14,17 +13,15 @@ from flowinfer.runtime.system.machine import core_count
 if TYPE_CHECKING:  # Imported on first use: checkpoints and the methods without a model run without it.
     from onnxruntime import InferenceSession
 
-MAX_PLANNED_VOXEL_FRAMES = 100_000
-MAX_PLANS = 100
 
-
-def _session(graph: bytes, threads: int, provider: Any, *, planned: bool = False) -> "InferenceSession":
+def _session(graph: bytes, threads: int, provider: Any) -> "InferenceSession":
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
-    options.enable_mem_pattern = planned
+    # A memory plan would double a tile's memory, and a server would keep one for every size that it has met.
+    options.enable_mem_pattern = False
     return onnxruntime.InferenceSession(graph, options, providers=[provider], enable_fallback=0)
 
 
@@ -34,37 +31,23 @@ def _run(session: "InferenceSession", inputs: Inputs) -> np.ndarray:
 
 
 class CpuEngine(Engine):
-    """Small tiles run with a memory plan, which gives each run one block of its own.
-
-    Without it, runs on different cores trade buffers, and lose them from their caches. A large tile does not fit a
-    cache anyway, and the block would double its memory.
-    """
+    """It keeps a session for each number of threads that a run has asked for."""
 
     name = "cpu"
 
     def __init__(self, graph: bytes) -> None:
         self._graph = graph
-        self._sessions: dict[tuple[int, bool], InferenceSession] = {}
-        self._planned_sizes: set[tuple[int, ...]] = set()
+        self._sessions: dict[int, InferenceSession] = {}
         self._lock = threading.Lock()
 
-    def session(self, threads: int = 1, *, planned: bool = True) -> "InferenceSession":
+    def session(self, threads: int = 1) -> "InferenceSession":
         with self._lock:
-            if len(self._planned_sizes) > MAX_PLANS:  # A session keeps every plan, so a server's memory would grow.
-                self._sessions.clear()
-                self._planned_sizes.clear()
-            if (threads, planned) not in self._sessions:
-                self._sessions[threads, planned] = _session(
-                    self._graph, threads, "CPUExecutionProvider", planned=planned
-                )
-            return self._sessions[threads, planned]
+            if threads not in self._sessions:
+                self._sessions[threads] = _session(self._graph, threads, "CPUExecutionProvider")
+            return self._sessions[threads]
 
     def warm(self) -> None:
-        self.session(core_count(), planned=False)
+        self.session(core_count())
 
     def run(self, inputs: Inputs, threads: int = 1) -> np.ndarray:
-        sizes = sizes_of(inputs)
-        planned = threads == 1 and math.prod(sizes[axis] for axis in "BTXZY") <= MAX_PLANNED_VOXEL_FRAMES
-        if planned:
-            self._planned_sizes.add(tuple(sizes.values()))
-        return _run(self.session(threads, planned=planned), inputs)
+        return _run(self.session(threads), inputs)

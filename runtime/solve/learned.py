@@ -15,7 +15,7 @@ from flowinfer.runtime.errors import FlowError, explained
 from flowinfer.runtime.solve.preparation import as_batch, prepare, select_encodings
 from flowinfer.runtime.solve.solvers import Estimate, Solver
 from flowinfer.runtime.solve.static import TileData, tile_data
-from flowinfer.runtime.solve.tiles import strips, tiles_with_halo, windows
+from flowinfer.runtime.solve.tiles import Tile, small_strips, small_tiles, strips, tiles_with_halo, windows
 
 _CHECKED: WeakSet[Engine] = WeakSet()
 """The engines whose model has passed the check of its preparation."""
@@ -47,15 +47,20 @@ class Learned(Solver):
             "M": int(sampling.mask.sum(3).max()),
             "C": min(coils, info.preparation.coils) if info.scaling.startswith("static") else coils,
         }
-        if partitions == 1:
-            self.tiles = strips(readout, self._model_plane_bytes())
-        elif info.readout_halo and not info.readout_window:
-            self.tiles = tiles_with_halo(readout, info.readout_halo, self._model_plane_bytes(), info.tile_planes)
-        else:
-            self.tiles = windows(readout, info.readout_window or 1)
+        self.tiles = self._cut(readout, is_2d=partitions == 1)
         self._engine = choose_engine(model, engine, self._batch_size, passed_over)
         self.engine, self.batch = self._engine.name, self._batch_size(self._engine)
         _check_preparation(model, self._engine)
+
+    def _cut(self, readout: int, *, is_2d: bool) -> list[Tile]:
+        info, plane_bytes = self._info, self._model_plane_bytes()
+        if is_2d:
+            return (small_strips if info.takes_small_tiles else strips)(readout, plane_bytes)
+        if info.takes_small_tiles:
+            return small_tiles(readout, plane_bytes, info.tile_planes)
+        if info.readout_halo and not info.readout_window:
+            return tiles_with_halo(readout, info.readout_halo, plane_bytes, info.tile_planes)
+        return windows(readout, info.readout_window or 1)
 
     def _model_plane_bytes(self) -> int:
         frames, partitions, lines, coils = (self._sizes[axis] for axis in "TZYC")

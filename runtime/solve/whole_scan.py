@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
+from itertools import chain, groupby
 
 import numpy as np
 
@@ -27,7 +27,8 @@ def solve_scan(scan: Scan, solver: Solver, report: Callable[[int, int], None]) -
     room = max(1, (free_bytes() - result_bytes) // tile_bytes)
     workers = min(core_count(), len(tiles), room)
     size = max(1, min(solver.batch, len(tiles) // workers, room // workers))
-    batches = [tiles[start : start + size] for start in range(0, len(tiles), size)]
+    groups = [list(group) for _, group in groupby(tiles, lambda tile: tile.width)]
+    batches = [group[start : start + size] for group in groups for start in range(0, len(group), size)]
     overlaps = np.zeros(shape[-1], np.float32)
     for tile in tiles:
         overlaps[tile.kept] += 1

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -16,7 +17,7 @@ from flowinfer.runtime.solve.learned import Learned
 from flowinfer.runtime.solve.residual import POOR_FIT, relative_residual
 from flowinfer.runtime.solve.solvers import BASELINES, Solver, check_baseline_engine
 from flowinfer.runtime.solve.whole_scan import solve_scan
-from flowinfer.runtime.steps.base import Step
+from flowinfer.runtime.steps.base import Context, Step
 
 NEARLY_FULL_RATE = 1.05
 HEADROOM = 1e5
@@ -37,8 +38,15 @@ class Reconstruct(Step):
         if model := _model(settings):
             choose_engine(model, settings.engine, lambda engine: engine.warm(), lambda reason: None)
 
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        # The model loads while the readouts arrive.
+        pool = ThreadPoolExecutor(1)
+        self._model = pool.submit(_model, context.settings)
+        pool.shutdown(wait=False)
+
     def process(self, scan: Scan) -> Iterator[Images]:
-        solver, remarks = _choose_solver(scan, self.context.settings)
+        solver, remarks = _choose_solver(scan, self._model.result(), self.context.settings)
         with _SOLVING, threadpool_limits(1, user_api="blas"):
             estimate, fits = solve_scan(scan, solver, self.context.progress or (lambda done, total: None))
         residual = relative_residual(fits)
@@ -65,12 +73,12 @@ class Reconstruct(Step):
         yield Images(images, scan.acquired, solution, scan.remarks + remarks, estimate.error_rad)
 
 
-def _choose_solver(scan: Scan, settings: Settings) -> tuple[Solver, Remarks]:
+def _choose_solver(scan: Scan, model: Model | None, settings: Settings) -> tuple[Solver, Remarks]:
     """Return the solver that the settings name, or CG-SENSE where the model says that it does not suit the scan."""
     sampling, name = scan.sampling, settings.model
     notes: list[str] = []
     _, coils, readout = scan.samples.shape
-    if model := _model(settings):
+    if model:
         reason = model.info.unsuited_because(sampling)
         if not (reason and model.info.falls_back):
             solver = Learned(sampling, readout, coils, model, settings.engine, notes.append)

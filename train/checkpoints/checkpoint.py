@@ -49,6 +49,7 @@ class Checkpoint:
             states_error=model.states_error,
             falls_back=model.falls_back,
             tile_planes=model.tile_planes,
+            takes_small_tiles=model.takes_small_tiles,
             caution=recipe.caution,
             max_encodings=model.max_encodings,
             readout_halo=model.readout_halo,

@@ -18,6 +18,7 @@ class Method(nn.Module):
     readout_window = 0
     bytes_per_voxel_frame: int
     tile_planes = 48
+    takes_small_tiles = False
     states_error = False
     falls_back = False
     scalings: tuple[Scaling, ...] = get_args(Scaling)

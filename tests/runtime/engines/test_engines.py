@@ -13,14 +13,13 @@ from flowinfer.export.engines_cli import main as engines_main
 from flowinfer.runtime import FlowError, reconstruct
 from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.engines import model as models
-from flowinfer.runtime.engines import onnx_runtime, plans
+from flowinfer.runtime.engines import plans
 from flowinfer.runtime.engines.base import sizes_of
 from flowinfer.runtime.engines.contract import INPUT_AXES, OUTPUT_AXES
 from flowinfer.runtime.engines.model import OnnxModel, has_gpu, load_model
 from flowinfer.runtime.engines.profiles import default_profiles, profile_for
 from flowinfer.runtime.engines.tensorrt import TensorRtEngine
 from flowinfer.runtime.solve.learned import Learned
-from flowinfer.runtime.solve.preparation import select_encodings
 from flowinfer.runtime.system.machine import core_count
 
 PLANEWISE = str(Path(__file__).parents[2] / "released" / "models" / "default.onnx")
@@ -222,16 +221,3 @@ def test_flow_engines_reports_on_each():
     assert finished.exit_code == 0
     assert [line.split()[0].rstrip(":") for line in finished.stdout.splitlines()[2:]] == ["cpu", "cuda", "tensorrt"]
     assert "cpu on CPU: ok" in finished.stdout
-
-
-def test_memory_plans_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr(onnx_runtime, "MAX_PLANS", 1)
-    model = load_model("default")
-    engine, check = onnx_runtime.CpuEngine(model.graph), model.self_check
-    first = engine.session()
-    for _ in range(3):
-        check.require_passed(engine, is_half=False)
-    assert engine.session() is first
-    engine.run(select_encodings(check.inputs, [0]))
-    assert engine.session() is not first
-    check.require_passed(engine, is_half=False)

@@ -67,11 +67,11 @@ def test_velocities_match_the_truth(choices, limit):
 
 
 def test_a_large_slice_is_solved_in_strips(monkeypatch):
-    monkeypatch.setattr(tiles, "TILE_BYTES", 1)
+    monkeypatch.setattr(tiles, "SMALL_TILE_BYTES", 1)
     scan, truth = simulate(**SLICE, rate=6)
     totals = set()
     assert_accurate(reconstruct(scan, progress=lambda done, total: totals.add(total)), truth, 0.1)
-    assert totals == {3}
+    assert totals == {4}
 
 
 def test_frames_may_hold_unequal_counts():

@@ -49,12 +49,13 @@ def test_neighbouring_planes_lower_the_error_of_a_noisy_scan():
 
 def test_the_seams_between_tiles_cost_little(monkeypatch):
     scan, truth = simulate(**SLAB | {"matrix": (14, 40, 14)}, rate=15, snr=10)
-    whole, model = reconstruct(scan), load_model("default")
-    monkeypatch.setattr(model, "info", model.info.model_copy(update={"tile_planes": 6}))
-    totals = set()
-    cut = reconstruct(scan, progress=lambda done, total: totals.add(total))
-    assert totals == {3}
-    assert speed_error(cut.images, truth) < 1.08 * speed_error(whole.images, truth)
+    model, errors = load_model("default"), {}
+    for planes in (14, 6):
+        monkeypatch.setattr(model, "info", model.info.model_copy(update={"tile_planes": planes}))
+        totals = []
+        images = reconstruct(scan, progress=lambda done, total, totals=totals: totals.append(total)).images
+        errors[totals[0]] = speed_error(images, truth)
+    assert errors[4] < 1.08 * errors[1]
 
 
 def test_a_sample_counts_by_its_repeats():

@@ -41,8 +41,9 @@ Width = Annotated[int, Field(gt=0, multiple_of=2)]
 class Model(Method):
     max_encodings = ENCODINGS
     readout_halo = 1
-    bytes_per_voxel_frame = 2000
-    tile_planes = 16
+    bytes_per_voxel_frame = 1500
+    tile_planes = 11
+    takes_small_tiles = True
     states_error = True
     falls_back = True
     scalings = ("static-noise",)
