@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 from reference_cases import AORTAS, IN_VIVO_VENC_CM_S, in_vivo_images, in_vivo_scan
 
-from flowinfer.runtime import Result, flow_through_plane, reconstruct
+from flowinfer.runtime import Result, flow_through_plane, flow_through_region, reconstruct
+from flowinfer.runtime.data.encoding import flow_phase
 from flowinfer.runtime.flow.vessels import Vessel, find_vessels
 from flowinfer.train.simulation.aorta_scan import simulate_scan
 from flowinfer.train.simulation.protocol import Orientation, Pattern, Protocol
@@ -45,8 +46,15 @@ def true_numbers(result: Result, velocity: np.ndarray, vessel: Vessel) -> dict[s
     """Sum the true velocity over a plain disc in the vessel's plane, so that the lumen that was found has no part."""
     flow, everywhere = vessel.flow, np.ones_like(result.mask)
     radius_mm = 10 * np.sqrt(flow.area_cm2 / np.pi) + DISC_MARGIN_MM
-    truth = replace(result, velocity=velocity, mask=everywhere)
+    truth = replace(result, velocity=velocity, velocity_error_cm_s=np.zeros_like(velocity), mask=everywhere)
     return flow_through_plane(truth, flow.centre_mm, radius_mm, flow.normal, snap=False).summary()
+
+
+def of_true_images(result: Result, images: np.ndarray) -> Result:
+    """Return what a perfect reconstruction would give, so that only the measurement's own error is left."""
+    velocity = np.tensordot(result.acquired.encoding.cm_s_per_rad, flow_phase(images), 1)
+    magnitude = np.sqrt(np.square(np.abs(images)).mean(0))
+    return replace(result, magnitude=magnitude, velocity=velocity, velocity_error_cm_s=np.zeros_like(velocity))
 
 
 def compare(vessel: Vessel, true: dict[str, float]) -> None:
@@ -61,9 +69,13 @@ def compare(vessel: Vessel, true: dict[str, float]) -> None:
 
 def phantom() -> None:
     for name, protocol in PHANTOMS.items():
-        _, vessels = solve_and_find(f"phantom, {name}", simulate_scan(protocol)[0])
+        scan, truth = simulate_scan(protocol)
+        result, vessels = solve_and_find(f"phantom, {name}", scan)
+        exact = of_true_images(result, truth.images)
         for vessel in vessels:
-            compare(vessel, true_flow(protocol, vessel.flow.centre_mm))
+            true = true_flow(protocol, vessel.flow.centre_mm)
+            compare(vessel, true)
+            compare(Vessel.at("and in the true images", flow_through_region(exact, vessel.flow.region)), true)
     solve_and_find("phantom without flow", simulate_scan(replace(SMALL, matrix=(32, 64, 20), peak_cm_s=0))[0])
 
 

@@ -8,8 +8,10 @@ from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.flow.cautions import FLOWS, Caution, cautions_for
 from flowinfer.runtime.flow.field import component_weights, require_velocity
+from flowinfer.runtime.flow.peak_speed import peak_speeds_cm_s
 from flowinfer.runtime.flow.regions import Patch, Region
 from flowinfer.runtime.flow.timing import frame_durations_ms
+from flowinfer.runtime.flow.walls import DARK
 
 MS_PER_S = 1000
 FEWEST_PLANES_FOR_SCATTER = 3
@@ -21,6 +23,8 @@ OFFSET_SHARE_OF_VENC = 0.002
 is half of the 0.6 cm/s that is accepted clinically. All planes share the offset, so their scatter does not show it."""
 OUTLYING_IN_MEDIAN_DEVIATIONS = 4
 """This is 2.7 standard deviations of a normal distribution."""
+IN_PLANE_SHARE = 0.4
+"""A plane passes through the voxels that give it over this share of the area that the nearest one does."""
 
 
 @dataclass(frozen=True)
@@ -140,13 +144,14 @@ def _sum(result: Result, patch: Patch) -> tuple[np.ndarray, np.ndarray, np.ndarr
     z, y, x = np.unravel_index(patch.voxels, result.mask.shape)
     velocity, magnitude = result.velocity[:, :, z, y, x], result.magnitude[:, z, y, x]
     # A voxel that is part blood and part lung has the blood's phase, but only that part of its signal and its flow.
-    blood = np.median(magnitude[:, patch.is_lumen], axis=1, keepdims=True)
-    is_dimmed = patch.is_rim & (magnitude < blood)
-    velocity = velocity * np.divide(magnitude, blood, out=np.ones_like(magnitude), where=is_dimmed)
-    samples = np.array([patch.interpolation @ component.T for component in velocity])
-    through = np.tensordot(weights, samples, 1)
-    is_inside = (patch.interpolation @ patch.is_lumen >= 0.5)[:, None] & (patch.areas_cm2 > 0)
-    peaks_cm_s = (np.linalg.norm(samples, axis=0) * is_inside).max(0)
+    # Most voxels of a thin vessel are such, so they must not set the magnitude of blood.
+    is_core = patch.is_lumen & ~patch.is_rim
+    blood = np.median(magnitude[:, is_core if is_core.any() else patch.is_lumen], axis=1, keepdims=True)
+    blood_shares = np.divide(magnitude, blood, out=np.ones_like(magnitude), where=patch.is_rim & (magnitude < blood))
+    through = patch.interpolation @ (np.tensordot(weights, velocity, 1) * blood_shares).T
+    areas_cm2 = (patch.interpolation.T @ patch.areas_cm2).T
+    is_in_plane = areas_cm2 > IN_PLANE_SHARE * areas_cm2.max(1, keepdims=True)
+    peaks_cm_s = peak_speeds_cm_s(result, patch.voxels, patch.is_lumen & is_in_plane & (blood_shares > DARK))
     return (through * patch.areas_cm2).sum(0), (through * patch.border_cm2).sum(0), peaks_cm_s
 
 

@@ -180,10 +180,11 @@ def at_thirtyfold_undersampling():
     """The numbers of both aortas from a scan, each with its truth."""
     scan, truth = simulate(matrix=(22, 84, 24), frames=20, coils=10, rate=30, offset_cm_s=2)
     result, numbers = reconstruct(scan), {}
+    exact = replace(result, velocity=truth.velocity, velocity_error_cm_s=np.zeros_like(truth.velocity))
     for name, point_mm in (("ascending", (-4, -34, 10)), ("descending", (4, 34, 0))):
         normal = (0, 0, -np.sign(point_mm[1]))
         found = flow_through_plane(result, point_mm, 17, normal).summary()
-        true = flow_through_plane(replace(result, velocity=truth.velocity), point_mm, 17, normal, snap=False).summary()
+        true = flow_through_plane(exact, point_mm, 17, normal, snap=False).summary()
         numbers[name] = found, true
     return numbers
 
@@ -193,9 +194,7 @@ def test_from_scan_to_net_volume_at_thirtyfold_undersampling(at_thirtyfold_under
         assert found["net_volume_ml"] == pytest.approx(true["net_volume_ml"], rel=0.03)
 
 
-@pytest.mark.parametrize(
-    "aorta", [pytest.param("ascending", marks=pytest.mark.xfail(reason="it is 7.4% too high")), "descending"]
-)
+@pytest.mark.parametrize("aorta", ["ascending", "descending"])
 def test_from_scan_to_peak_velocity_at_thirtyfold_undersampling(aorta, at_thirtyfold_undersampling):
     found, true = at_thirtyfold_undersampling[aorta]
     assert found["peak_velocity_cm_s"] == pytest.approx(true["peak_velocity_cm_s"], rel=0.05)

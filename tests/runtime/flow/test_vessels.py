@@ -129,7 +129,7 @@ def test_a_vessel_that_the_slab_cuts_has_no_flow_numbers():
 
 
 def test_a_volume_that_lacks_a_direction_is_cut_across_its_main_flow(leaking):
-    arrays = {name: getattr(leaking, name)[1:] for name in ("velocity", "directions")}
+    arrays = {name: getattr(leaking, name)[1:] for name in ("velocity", "directions", "velocity_noise_cm_s")}
     vessels = find_vessels(replace(leaking, **arrays))
     assert names(vessels)[:2] == AORTAS
     assert numbers(vessels)[:2] == pytest.approx([70, 70], rel=0.03)
