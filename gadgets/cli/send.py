@@ -21,8 +21,10 @@ from flowinfer.runtime.system.atomic import atomic_path, check_writable
 @click.option(
     "-o", "--output", metavar="IMAGES.mrd", required=True, type=Path, help="The returned images, as an MRD stream."
 )
-@click.option("--host", default=DEFAULT_HOST, show_default=True)
-@click.option("--port", default=DEFAULT_PORT, type=click.IntRange(1, 65535), show_default=True)
+@click.option("--host", metavar="HOST", default=DEFAULT_HOST, show_default=True, help="The server's name or address.")
+@click.option(
+    "--port", default=DEFAULT_PORT, type=click.IntRange(1, 65535), show_default=True, help="The server's port."
+)
 @click.option("--chain", "chain_name", metavar="NAME", default="flow", show_default=True, help="A chain of the server.")
 @click.option("--model", metavar="NAME", help=f"One that the server has installed: {', '.join(installed_models())}.")
 @setting_options(without=("model", *FILE_SETTINGS))

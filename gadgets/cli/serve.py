@@ -17,7 +17,10 @@ LOG_FORMAT = "%(asctime)s %(message)s"
 
 @click.command(cls=Command, context_settings={"show_default": True})
 @click.option(
-    "--host", default=DEFAULT_HOST, help="MRD has no authentication: listen beyond loopback only on a closed network."
+    "--host",
+    metavar="HOST",
+    default=DEFAULT_HOST,
+    help="MRD has no authentication: listen beyond loopback only on a closed network.",
 )
 @click.option("--port", default=DEFAULT_PORT, type=click.IntRange(0, 65535), help="0 takes a free one.")
 @click.option(
@@ -52,7 +55,6 @@ LOG_FORMAT = "%(asctime)s %(message)s"
     "--check", is_flag=True, help="Ask the server at this host and port for its health, and exit 0 if it is well."
 )
 @click.option("--verbose", is_flag=True, help="Log where an error arose, as for a site's own gadget.")
-@click.version_option(package_name="flowinfer")
 def main(
     host: str,
     port: int,

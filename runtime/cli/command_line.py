@@ -1,5 +1,7 @@
 """What the commands share. Light on imports, so that ``--help`` is quick."""
 
+import atexit
+import gc
 import signal
 import sys
 import threading
@@ -19,7 +21,22 @@ EXTRAS = {
     **dict.fromkeys(("torch", "onnx", "onnx_ir", "onnxscript", "skimage", "tensorboard"), "train"),
 }
 """Each optional module has the extra that installs it."""
-POSITIVE = click.FloatRange(0, 1e9, min_open=True)
+LARGEST_NUMBER = 1e9
+
+
+class _Positive(click.ParamType):
+    """Unlike click's ranges, this refuses NaN, and puts no limits into the help."""
+
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number = click.FLOAT.convert(value, param, ctx)
+        if not 0 < number <= LARGEST_NUMBER:
+            self.fail(f"{value} is not above 0 and at most {LARGEST_NUMBER:g}.", param, ctx)
+        return float(number)
+
+
+POSITIVE = _Positive()
 
 
 @contextmanager
@@ -38,8 +55,32 @@ def one_line_errors() -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    """Keep the garbage collector off the modules that the block imports. Searching them takes a third of the time."""
+    known, was_enabled = len(sys.modules), gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > known:  # Otherwise an earlier scan's garbage would be kept for good.
+            gc.freeze()
+            atexit.register(gc.freeze)
+        if was_enabled:
+            gc.enable()
+
+
 class Command(click.Command):
     """Ends on bad input with one line and exit code 1, and on SIGTERM only after removing what was half-written."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        for parameter in self.params:
+            if isinstance(parameter.type, click.IntRange | click.FloatRange):  # Click would say "INTEGER RANGE".
+                parameter.metavar = parameter.metavar or (
+                    "N" if isinstance(parameter.type, click.IntRange) else "NUMBER"
+                )
+        click.version_option(package_name="flowinfer")(self)
 
     def invoke(self, ctx: click.Context) -> Any:
         if threading.current_thread() is threading.main_thread():

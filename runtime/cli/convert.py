@@ -45,10 +45,9 @@ RESULT_FORMATS = [name for name in FORMATS if name != "submission"]
 @click.option("--directions", metavar="LIST", help="The velocity directions to store, such as read,phase,-slice.")
 @click.option("--measurement", metavar="N", type=click.IntRange(1), help="Of a twix file. Default: the flow scan.")
 @click.option("--keep-patient", is_flag=True, help="Keep a twix file's patient details and study date.")
-@click.option("--format", metavar="LIST", help=f"For a result: any of {','.join(RESULT_FORMATS)}.")
+@click.option("--format", metavar="LIST", help=f"For a result: any of {', '.join(RESULT_FORMATS)}.")
 @click.option("--patient-from", metavar="RAW", type=Path, help="For a result's DICOM: the raw file of its scan.")
 @click.option("--overwrite", is_flag=True, help="Replace existing files.")
-@click.version_option(package_name="flowinfer")
 def main(source: Path, output: Path, overwrite: bool, **options: Any) -> None:
     """Convert k-space to ISMRMRD, or write a result in other formats without solving again.
 

@@ -28,7 +28,7 @@ PIXELS_PER_POINT = 6
 @click.option(
     "-o", "--output", metavar="DIR", type=Path, help="The folder for the result, or for a folder of each scan."
 )
-@click.option("--format", "formats", metavar="LIST", help=f"Any of {','.join(FORMATS)}. Default: {DEFAULT_FORMATS}.")
+@click.option("--format", "formats", metavar="LIST", help=f"Any of {', '.join(FORMATS)}. Default: {DEFAULT_FORMATS}.")
 @click.option("--inspect", is_flag=True, help="Only say what the scan holds and lacks; with -o, draw its sampling.")
 @click.option("--settings", "settings_file", metavar="FILE.toml", type=Path, help="Saved values of the options below.")
 @click.option("--chain", "chain_name", metavar="FILE.xml", help="A site's chain of gadgets, or a shipped one's name.")
@@ -42,7 +42,6 @@ PIXELS_PER_POINT = 6
 @click.option("--scheduler", metavar="ADDRESS", help="Share the scans among the workers of a Dask cluster.")
 @click.option("--overwrite", is_flag=True, help="Replace the result that the folder holds, in all its formats.")
 @click.option("--verbose", is_flag=True, help="Show the traceback of an error, as for a site's own gadget.")
-@click.version_option(package_name="flowinfer")
 def main(
     inputs: tuple[Path, ...],
     output: Path | None,
@@ -56,9 +55,15 @@ def main(
     verbose: bool,
     **options: Any,
 ) -> None:
-    """Reconstruct velocity maps. An INPUT is an ISMRMRD file (HDF5 or stream), a Siemens twix file, - for standard
-    input, a case of the CMRx4DFlow challenge, or a folder that holds any of them. A run of several scans carries on
-    where it stopped."""
+    """Reconstruct velocity maps.
+
+    An INPUT is an ISMRMRD file (HDF5 or stream), a Siemens twix file, a case of the CMRx4DFlow challenge, a folder that
+    holds any of them, or - for standard input. A run of several scans carries on where it stopped.
+
+    \b
+      flow-infer scan.h5 --inspect
+      flow-infer scan.h5 -o result --venc 150 --directions read,phase,slice
+    """
     if output is None and not inspect:
         raise click.UsageError("add -o DIR, or --inspect")
     from flowinfer.runtime.settings.file import read_settings_file
@@ -128,8 +133,7 @@ def _run_one(job: Job) -> None:
     job.check_free()
     with _progress_bar() as report:
         results = job.solve(report)
-        solved = time.perf_counter()
-        paths = job.write(results)
+    solved = time.perf_counter()
     from flowinfer.runtime.data.result import remarks_on_scan
 
     remarks = remarks_on_scan(results)
@@ -143,7 +147,7 @@ def _run_one(job: Job) -> None:
             f"{label}(V, T, Z, Y, X) = {result.images.shape}, R = {solution.rate:.1f}, "
             f"{solution.model} on {solution.engine}, data residual {solution.data_residual:.3f}"
         )
-    names = dict.fromkeys(path.name for path in paths)
+    names = dict.fromkeys(path.name for path in job.write(results))
     click.echo(f"Wrote {', '.join(names)} into {click.format_filename(job.folder)}")
     timings_s, now = results[0].timings_s, time.perf_counter()
     timings_s = {"start": solved - started - sum(timings_s.values())} | timings_s | {"write": now - solved}

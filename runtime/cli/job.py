@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from flowinfer.runtime.cli.command_line import importing
 from flowinfer.runtime.readers.inputs import case_label
 from flowinfer.runtime.settings import Origin, Settings
 from flowinfer.runtime.writers.folder import require_room, result_files, tidy
-from flowinfer.runtime.writers.outputs import write_outputs
+from flowinfer.runtime.writers.outputs import load_writers, write_outputs
 
 if TYPE_CHECKING:
     from flowinfer.runtime.chain import Chain
@@ -56,22 +57,31 @@ class Job:
         require_room(self.folder, self.formats, result_files(self.folder, self.label), overwrite=self.overwrite)
 
     def solve(self, progress: "Progress | None" = None) -> list["Result"]:
-        from flowinfer.runtime.chain import Chain, trace_of
-        from flowinfer.runtime.readers.sources import open_scan
+        with importing():
+            from flowinfer.runtime.chain import Chain, trace_of
+            from flowinfer.runtime.readers.sources import open_scan
 
+            load_writers(self.formats)
         source = self.source or sys.stdin.buffer
         with open_scan(source, self.measurement) as scan:
             return (self.chain or Chain()).run(scan, self.choices, progress, trace_of(source))
 
     def write(self, results: list["Result"], add_files: Callable[[Path], None] = lambda staged: None) -> list[Path]:
         return write_outputs(
-            results, self.folder, self.formats, overwrite=self.overwrite, keep_other_formats=False, add_files=add_files
+            results,
+            self.folder,
+            self.formats,
+            overwrite=self.overwrite,
+            keep_other_formats=False,
+            keep_finished=True,
+            add_files=add_files,
         )
 
     def inspect(self) -> "Summary":
         """Describe the scan as the standard gadgets read it, with the settings of the chain."""
-        from flowinfer.runtime.cli.scan_summary import summarise
-        from flowinfer.runtime.readers.sources import open_scan
+        with importing():
+            from flowinfer.runtime.cli.scan_summary import summarise
+            from flowinfer.runtime.readers.sources import open_scan
 
         saved = self.saved.with_parsed(self.chain.settings.stated(), Origin.CHAIN) if self.chain else self.saved
         with open_scan(self.source or sys.stdin.buffer, self.measurement) as scan:

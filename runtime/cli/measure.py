@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from flowinfer.runtime.cli.command_line import POSITIVE, Command
+from flowinfer.runtime.cli.command_line import POSITIVE, Command, importing
 from flowinfer.runtime.settings import split_list
 from flowinfer.runtime.system.atomic import check_writable
 
@@ -24,7 +24,7 @@ def _numbers(text: str) -> list[float]:
 @click.option(
     "--normal", metavar="L,P,S", type=_numbers, help="The direction of positive flow. Default: along the flow."
 )
-@click.option("--mask", "mask_path", metavar="FILE", type=Path, help="Labels as NIfTI, or .npy ([T,] Z, Y, X).")
+@click.option("--mask", "mask_path", metavar="FILE", type=Path, help="A label for each vessel, as NIfTI or .npy.")
 @click.option("--overwrite", is_flag=True, help="Replace existing files.")
 def main(
     results: tuple[Path, ...],
@@ -40,7 +40,12 @@ def main(
 ) -> None:
     """Measure the flow in every vessel, or at points, or in a mask.
 
-    A RESULT is a flow.h5, or a folder with any number of results in it.
+    A RESULT is a flow.h5, or a folder with any number of results in it. Without --table or -o, the numbers are only
+    printed.
+
+    \b
+      flow-measure results --table flows.csv
+      flow-measure result --point -4,-34,15 -o ascending
     """
     has_points = point is not None or points_path is not None
     if point is not None and points_path:
@@ -54,8 +59,9 @@ def main(
     if table and (table.is_dir() or table.resolve() in {path.resolve() for path in (*results, points_path) if path}):
         raise click.UsageError("--table must name a file, and not one that is read")
     check_writable([table] if table else [], overwrite=overwrite)
-    from flowinfer.runtime.cli.measure_inputs import Point, find_results, read_points
-    from flowinfer.runtime.cli.measure_job import Outputs, Request, run
+    with importing():
+        from flowinfer.runtime.cli.measure_inputs import Point, find_results, read_points
+        from flowinfer.runtime.cli.measure_job import Outputs, Request, run
 
     found = find_results(results)
     if output and len(found) > 1:

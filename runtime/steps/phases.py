@@ -43,9 +43,9 @@ class SubtractPhases(Step):
         power_sum = np.zeros(magnitude.shape[1:], np.float32)
         product_sum = np.zeros((count, *magnitude.shape[1:]), np.complex64)
         # Raw data comes on any scale, and its squares could overflow or vanish in single precision.
-        peak = max(np.abs(volume).max() for volume in images.values[0]) or np.float32(1)
+        peak = max(*(np.abs(volume).max() for volume in images.values[0]), np.finfo(np.float32).tiny)
         for frame in range(len(magnitude)):
-            values = images.values[:, frame] / peak
+            values = images.values[:, frame] * (1 / peak)  # Complex division is slow.
             power = np.square(np.abs(values)).mean(0)
             products = flow_products(values[: 1 + count])
             magnitude[frame] = np.sqrt(power)

@@ -8,6 +8,7 @@ from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.errors import explained
 from flowinfer.runtime.steps.base import Context, Step
 from flowinfer.runtime.system.atomic import PARTIAL
+from flowinfer.runtime.writers.faults import MissingFormatsError
 from flowinfer.runtime.writers.folder import tidy
 from flowinfer.runtime.writers.formats import DEFAULT_FORMATS, format_names
 from flowinfer.runtime.writers.outputs import write_outputs
@@ -32,7 +33,11 @@ class WriteFiles(Step):
                 for pattern in (f"*/{PARTIAL}*/", f"*/*-*/{PARTIAL}*/"):
                     for leftover in list(self._parent.glob(pattern)):
                         tidy(leftover.parent)
-        write_outputs(result.remarked(self.context.remarks), self._folder / result.series_name, self._formats)
+        try:
+            folder = self._folder / result.series_name
+            write_outputs(result.remarked(self.context.remarks), folder, self._formats, keep_finished=True)
+        except MissingFormatsError as error:
+            result = result.warned(str(error))
         yield result.noted(f"the files are in the folder {self._folder.name}")
 
     def _new_folder(self, scan_id: str) -> Path:

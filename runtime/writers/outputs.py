@@ -1,7 +1,8 @@
 """Write results in the chosen formats, into a folder that holds one scan's result."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+import shutil
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 from flowinfer.runtime.errors import FlowError, explained
 from flowinfer.runtime.system.atomic import check_writable, flush
 from flowinfer.runtime.system.swap import locked, staging, swap
+from flowinfer.runtime.writers.faults import MissingFormatsError, explanation
 from flowinfer.runtime.writers.folder import (
     cohort_records,
     holds_result,
@@ -17,7 +19,7 @@ from flowinfer.runtime.writers.folder import (
     result_files,
     settle_leftovers,
 )
-from flowinfer.runtime.writers.formats import DEFAULT_FORMATS, FORMATS, format_names, submission_names
+from flowinfer.runtime.writers.formats import DEFAULT_FORMATS, FORMATS, entry_patterns, format_names, submission_names
 
 if TYPE_CHECKING:
     from flowinfer.runtime.data.result import Result
@@ -32,6 +34,7 @@ def write_outputs(
     *,
     overwrite: bool = False,
     keep_other_formats: bool = True,
+    keep_finished: bool = False,
     add_files: Callable[[Path], None] = lambda staged: None,
 ) -> list[Path]:
     """Write a result into ``folder``, or each of a scan's several into a folder there. All appear, or nothing changes.
@@ -42,6 +45,9 @@ def write_outputs(
         Replace the result that the folder holds, in all its formats. A file that is not ours is never replaced.
     keep_other_formats
         If the folder holds this very result, add to its files.
+    keep_finished
+        If some formats fail, and not for a fault of the disk, put the others in place before raising the error. This
+        is for a result that is stored nowhere yet.
     add_files
         This is called with the hidden folder of the finished files, and may put in more that appear with them.
     """
@@ -56,12 +62,22 @@ def write_outputs(
             outdated, records = _outdated(places, folder, names, keep_other_formats)
             require_room(folder, names, outdated, overwrite=overwrite, places=places)
             with staging(folder) as staged:
-                _write(places, staged, names)
+                faults = _write(places, staged, names)
+                if faults and not (keep_finished and len(faults) < len(names)):
+                    raise next(iter(faults.values()))
                 made = [folder / place / path.name for place in places for path in sorted((staged / place).iterdir())]
-                add_files(staged)
+                if not faults:
+                    add_files(staged)
                 require_replaceable(_collisions(staged, folder), {*outdated, *records})
                 swap(staged, [*records, *outdated])
+    if faults:
+        reasons = "; ".join(f"{name} was not written: {explanation(error)}" for name, error in faults.items())
+        raise MissingFormatsError(f"{reasons}; the other formats were") from next(iter(faults.values()))
     return made
+
+
+def load_writers(formats: Iterable[str]) -> dict[str, Callable[["Result", Path], None]]:
+    return {name: resolve_name(f"{__package__}.{FORMATS[name].writer}") for name in formats}
 
 
 def _by_place(results: Sequence["Result"]) -> dict[str, "Result"]:
@@ -104,18 +120,37 @@ def _holds_results(folder: Path, own: list[Path], places: dict[str, "Result"]) -
     return all(is_in(folder / place, result_id) for place, result_id in ids.items())
 
 
-def _write(places: dict[str, "Result"], staged: Path, formats: list[str]) -> None:
+def _write(places: dict[str, "Result"], staged: Path, formats: list[str]) -> dict[str, Exception]:
+    """Return the error of each format that failed. None of its files are left."""
     from concurrent.futures import ThreadPoolExecutor
 
-    writers = [resolve_name(f"{__package__}.{FORMATS[name].writer}") for name in formats]
+    writers, faults = load_writers(formats), {}
     with ThreadPoolExecutor() as pool:
         for place, result in places.items():
             (staged / place).mkdir(exist_ok=True)
-            for job in [pool.submit(writer, result, staged / place) for writer in writers]:
-                job.result()
+            jobs = {name: pool.submit(writer, result, staged / place) for name, writer in writers.items()}
+            for name, job in jobs.items():
+                try:
+                    job.result()
+                except Exception as error:
+                    if isinstance(error, OSError) or (name == "h5" and isinstance(error, RuntimeError)):
+                        raise  # On a full disk, the few files that fit must not replace an earlier result.
+                    faults[name] = error
+        for place in places:
+            _remove(faults, staged / place)
         # Each thread takes many files, as handing out thousands one by one costs more than flushing them.
         files, most_waiting = [Path(name, file) for name, _, files in os.walk(staged) for file in files], 4
         list(pool.map(lambda start: list(map(flush, files[start::most_waiting])), range(most_waiting)))
+    return faults
+
+
+def _remove(formats: Collection[str], staged: Path) -> None:
+    for pattern in (*entry_patterns(formats), *(submission_names("*") if "submission" in formats else ())):
+        for path in list(staged.glob(pattern)):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
 
 def _collisions(staged: Path, folder: Path) -> Iterable[Path]:

@@ -69,7 +69,7 @@ def _percent(text: str | float) -> float:
     type=click.Choice([pattern.value for pattern in Pattern]),
     help="How k-space is undersampled.",
 )
-@click.option("--seed", default=0, type=click.IntRange(0), help="It draws the pattern.")
+@click.option("--seed", default=0, type=click.IntRange(0), help="The random seed of the pattern.")
 @click.option(
     "--sampling",
     metavar="FILE",
@@ -77,10 +77,8 @@ def _percent(text: str | float) -> float:
     help="Your own pattern, in place of --rates and --pattern: a mask (.npy, .mat, .cfl), or an undersampled raw file.",
 )
 @click.option("--segmentation", metavar="FILE", type=Path, help="NIfTI or .npy, with a label for each vessel.")
-@click.option(
-    "--volume-tolerance", metavar="PERCENT", default=5, type=_percent, help="For net volume and regurgitation."
-)
-@click.option("--peak-tolerance", metavar="PERCENT", default=10, type=_percent, help="For peak flow and peak velocity.")
+@click.option("--volume-tolerance", metavar="PERCENT", default=5, type=_percent, help="The error allowed in volumes.")
+@click.option("--peak-tolerance", metavar="PERCENT", default=10, type=_percent, help="The error allowed in peaks.")
 @click.option("--only", type=click.Choice([FLOW, SCORES]), help="Give only the verdict on flow, or only the scores.")
 @click.option("--engine", default="auto", type=click.Choice(["auto", *ENGINES]), help="What runs the models.")
 @click.option("--pytorch", is_flag=True, help="Run shipped models from their checkpoints, on CUDA if there is a GPU.")
@@ -111,6 +109,9 @@ def main(
 
     A CASE is a fully sampled raw file or challenge case, a scan from flow-simulate with its truth beside it, or a
     folder of them.
+
+    \b
+      flow-eval full.h5 -o check --rates 30
     """
     source_of = click.get_current_context().get_parameter_source
     if sampling and any(source_of(name) is not ParameterSource.DEFAULT for name in ("rates", "pattern")):

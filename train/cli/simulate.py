@@ -89,7 +89,9 @@ def _frames(text: str) -> tuple[int, ...]:
     "--thin-frames", metavar="LIST", type=_frames, help="These frames, from 0, keep a quarter of their readouts."
 )
 @click.option("--empty-frames", metavar="LIST", type=_frames, help="These frames, from 0, get no readouts.")
-@click.option("--seed", default=Protocol.seed, type=click.IntRange(0), help="It draws the pattern, coils and noise.")
+@click.option(
+    "--seed", default=Protocol.seed, type=click.IntRange(0), help="The random seed of the pattern, coils and noise."
+)
 @click.option("--overwrite", is_flag=True, help="Replace existing files.")
 def main(output: Path, overwrite: bool, **choices: Any) -> None:
     """Write a simulated scan of an aorta as ISMRMRD, with its true velocities and flow numbers."""

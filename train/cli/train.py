@@ -41,7 +41,7 @@ def _list_recipes(context: click.Context, option: click.Parameter, is_wanted: bo
     multiple=True,
     help="Train for this R. May be repeated.",
 )
-@click.option("--seed", type=click.IntRange(0), help="It draws the first weights and the examples.")
+@click.option("--seed", type=click.IntRange(0), help="The random seed of the first weights and the examples.")
 @click.option("--steps", type=click.IntRange(1), help="The total number of steps. A larger one extends a run.")
 @click.option("--ship", metavar="FILE", type=Path, help="Also write a small copy, without the optimisers' state.")
 @click.option("--overwrite", is_flag=True, help="Let --ship replace a file.")

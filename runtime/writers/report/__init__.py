@@ -9,10 +9,11 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from flowinfer.runtime.data.result import Result
+from flowinfer.runtime.writers.faults import explanation
 from flowinfer.runtime.writers.report.charts import Chart
 from flowinfer.runtime.writers.report.checks import DOUBTFUL, FAIL, NOT_CHECKED, PASS, Check, all_checks, vessel_check
 from flowinfer.runtime.writers.report.drawing import data_url
-from flowinfer.runtime.writers.report.findings import Findings, explanation, vencs_cm_s
+from flowinfer.runtime.writers.report.findings import Findings, vencs_cm_s
 from flowinfer.runtime.writers.report.markup import TIMES, as_html, aside, badge, counted, element, section, sentence
 from flowinfer.runtime.writers.report.pathline_views import pathline_section
 from flowinfer.runtime.writers.report.vessel_cards import vessel_section

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from flowinfer.runtime.data.result import Result
-from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.flow.grid import Grid
 from flowinfer.runtime.flow.naming import ASCENDING, DESCENDING
 from flowinfer.runtime.flow.vessels import Vessel, find_vessels
+from flowinfer.runtime.writers.faults import explanation
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,6 @@ class Findings:
     def leading(self) -> list[Vessel]:
         """The aortas, or else the largest vessel. Only they count in the verdict, so that no small branch spoils it."""
         return [vessel for vessel in self.vessels if vessel.name in (ASCENDING, DESCENDING)] or self.vessels[:1]
-
-
-def explanation(error: Exception) -> str:
-    """Return our own errors' text, and only the type of others, whose text may hold anything."""
-    return str(error) if isinstance(error, FlowError) else f"an internal error occurred ({type(error).__name__})"
 
 
 def vencs_cm_s(result: Result) -> list[float]:

@@ -1,6 +1,11 @@
+import errno
 import json
 import resource
 import subprocess
+import tomllib
+from importlib.metadata import version
+from pathlib import Path
+from pkgutil import resolve_name
 
 import h5py
 import numpy as np
@@ -15,6 +20,8 @@ from flowinfer.runtime.cli.infer import main
 from flowinfer.runtime.settings import SHIPPED_MODELS
 from flowinfer.runtime.writers import outputs
 from flowinfer.train.cli.simulate import main as simulate_main
+
+PROJECT = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
 
 
 def infer(*arguments):
@@ -165,3 +172,36 @@ def test_flow_simulate_writes_a_scan_with_its_truth(tmp_path):
     # Blood rises in front and descends at the back.
     systole = result.velocity[0, 3, 0] * truth["roi"][0]
     assert systole[:20].max() > 80 > -80 > systole[20:].min()
+
+
+def test_a_writers_fault_costs_only_its_own_format(scan_file, tmp_path, monkeypatch):
+    def fail_halfway(result, folder):
+        (folder / "flow-vtk").mkdir()
+        (folder / "flow.pvd").write_text("half")
+        raise ZeroDivisionError
+
+    monkeypatch.setattr("flowinfer.runtime.writers.vtk.write_vtk", fail_halfway)
+    run = infer(scan_file, "-o", tmp_path, "--format", "vtk,h5", "--model", "zero-filled")
+    assert run.exit_code == 1
+    assert "vtk was not written: an internal error occurred (ZeroDivisionError); the other formats were" in run.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["flow.h5"]
+    # A stored result loses nothing by a fault, so its folder stays as it is.
+    with pytest.raises(ZeroDivisionError):
+        outputs.write_outputs(read_result(tmp_path / "flow.h5"), tmp_path, "vtk,mrd")
+    assert [path.name for path in tmp_path.iterdir()] == ["flow.h5"]
+
+
+def test_a_full_disk_leaves_the_earlier_result(scan_file, result, tmp_path, monkeypatch):
+    def no_room(result, folder):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    outputs.write_outputs(result, tmp_path, "h5")
+    monkeypatch.setattr("flowinfer.runtime.writers.flow_h5.write_result", no_room)
+    run = infer(scan_file, "-o", tmp_path, "--format", "mrd,h5", "--model", "zero-filled", "--overwrite")
+    assert "No space left" in run.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["flow.h5"]
+
+
+@pytest.mark.parametrize("script", PROJECT["scripts"].values())
+def test_every_command_states_its_version(script):
+    assert version("flowinfer") in support.run(resolve_name(script), "--version").stdout
