@@ -6,6 +6,7 @@ change. Give it a default, so that older files still open; a field that is None 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -13,7 +14,6 @@ from pydantic import BaseModel, ConfigDict
 COVERED_SHARES = (0.85, 1.15)
 """Frames count as one whole heartbeat if they span between these shares of its length."""
 NO_ORIENTATION = "state no orientation"
-"""These words in a warning are how a stored result says that its affine does not place it in the patient."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,8 @@ class Reading(Record):
 
     series: dict[str, int] = {}
     """The counters that tell this series from the scan's others, such as ``{"slice": 2}``."""
+    has_orientation: Annotated[bool, OverSlices(all)] = True
+    """Whether the readouts state how they lie in the patient. If not, read, phase and slice stand for L, P and S."""
     fourier: str = "standard"
     encoding_counter: str = "set"
     noise_whitened: bool = False
@@ -117,17 +119,42 @@ class Solution(Record):
     data_residual: Annotated[float, OverSlices(max)]
 
 
+class Topic(StrEnum):
+    """What a warning is about, so that no program has to read its words."""
+
+    ALIASING = "aliasing"
+    BACKGROUND = "background"
+    DIRECTIONS = "directions"
+    FIT = "fit"
+    FRAMES = "frames"
+    METHOD = "method"
+    ORIENTATION = "orientation"
+    READOUTS = "readouts"
+    TIMING = "timing"
+
+
 class Remarks(Record):
     """What the user should know. A warning means that the numbers may be wrong, and a note does not."""
 
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    warning_topics: dict[str, str] = {}
+    """The ``Topic`` of each warning that has one. It is text, so that a later release's topics can be read too."""
+
+    @classmethod
+    def warning(cls, *lines: str, topic: Topic | None = None) -> "Remarks":
+        return cls(warnings=lines, warning_topics=dict.fromkeys(lines, topic) if topic else {})
+
+    def as_plain(self) -> dict[str, Any]:
+        plain = super().as_plain()
+        return {name: value for name, value in plain.items() if value or name != "warning_topics"}
 
     def __add__(self, later: "Remarks") -> "Remarks":
         """Join two sets of remarks, keeping each line once."""
         return Remarks(
             notes=tuple(dict.fromkeys(self.notes + later.notes)),
             warnings=tuple(dict.fromkeys(self.warnings + later.warnings)),
+            warning_topics=self.warning_topics | later.warning_topics,
         )
 
 
@@ -141,5 +168,5 @@ class Remarkable:
     def noted(self, *lines: str) -> Self:
         return self.remarked(Remarks(notes=lines))
 
-    def warned(self, *lines: str) -> Self:
-        return self.remarked(Remarks(warnings=lines))
+    def warned(self, *lines: str, topic: Topic | None = None) -> Self:
+        return self.remarked(Remarks.warning(*lines, topic=topic))

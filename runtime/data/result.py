@@ -14,7 +14,7 @@ from flowinfer.runtime.data.axes import PATIENT_AXES
 from flowinfer.runtime.data.corrections import Checks, Correction
 from flowinfer.runtime.data.header import Header
 from flowinfer.runtime.data.provenance import Provenance
-from flowinfer.runtime.data.records import NO_ORIENTATION, Reading, Remarkable, Remarks, Solution
+from flowinfer.runtime.data.records import Reading, Remarkable, Remarks, Solution
 from flowinfer.runtime.data.series import Acquired
 
 ALONG_AXIS_COSINE = 0.999
@@ -130,7 +130,7 @@ class Result(Remarkable):
     @property
     def is_placed(self) -> bool:
         """Whether the affine places the images in the patient, which needs the scan's orientation."""
-        return not any(NO_ORIENTATION in warning for warning in self.remarks.warnings)
+        return self.reading.has_orientation
 
     @property
     def series_name(self) -> str:
@@ -167,14 +167,16 @@ STORED_ARRAYS = {entry.name: entry for entry in fields(Result) if entry.metadata
 def remarks_on_scan(results: Sequence[Result]) -> Remarks:
     """Return the remarks on all results of one scan. A line that does not hold for all of them names its series."""
 
-    def labelled(kind: str) -> tuple[str, ...]:
+    def labelled(kind: str) -> dict[str, str | None]:
+        """Return the lines, each with its topic."""
         lines = [getattr(result.remarks, kind) for result in results]
         common = set(lines[0]).intersection(*lines)
-        named = (
-            line if line in common else f"{result.series_name}: {line}"
+        return {
+            line if line in common else f"{result.series_name}: {line}": result.remarks.warning_topics.get(line)
             for result, own in zip(results, lines, strict=True)
             for line in own
-        )
-        return tuple(dict.fromkeys(named))
+        }
 
-    return Remarks(notes=labelled("notes"), warnings=labelled("warnings"))
+    warnings = labelled("warnings")
+    topics = {line: topic for line, topic in warnings.items() if topic}
+    return Remarks(notes=tuple(labelled("notes")), warnings=tuple(warnings), warning_topics=topics)

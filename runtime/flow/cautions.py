@@ -11,7 +11,7 @@ import numpy as np
 
 from flowinfer.runtime.data.axes import PATIENT_AXES
 from flowinfer.runtime.data.corrections import STILL_ALIASED
-from flowinfer.runtime.data.records import COVERED_SHARES
+from flowinfer.runtime.data.records import COVERED_SHARES, Topic
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.flow.regions import BEYOND_THE_IMAGES, Region
 from flowinfer.runtime.flow.timing import frame_durations_ms, timing_problem
@@ -34,6 +34,8 @@ class Caution:
     """The names in ``Flow.summary()`` that it touches."""
     withholds: bool = False
     """Whether those numbers are known to be wrong, and so are given as NaN."""
+    topic: str | None = None
+    """The ``Topic`` of a warning that programs act on."""
 
 
 def cautions_for(result: Result, region: Region) -> list[Caution]:
@@ -95,12 +97,14 @@ def _unwrapping(result: Result, region: Region) -> Iterator[Caution]:
 
 def _aliasing(result: Result, region: Region) -> Iterator[Caution]:
     if result.unresolved_wraps is not None and (count := count_in_lumen(result.unresolved_wraps, region)):
-        yield Caution(f"{count} of the lumen's voxels {STILL_ALIASED}", VELOCITIES)
+        yield Caution(f"{count} of the lumen's voxels {STILL_ALIASED}", VELOCITIES, topic=Topic.ALIASING)
 
 
 def _reconstruction(result: Result, region: Region) -> Iterator[Caution]:
-    # Aliasing touches only the vessels that hold it.
-    yield from (Caution(line) for line in result.remarks.warnings if STILL_ALIASED not in line)
+    for line in result.remarks.warnings:
+        topic = result.remarks.warning_topics.get(line)
+        if topic != Topic.ALIASING:  # Aliasing touches only the vessels that hold it.
+            yield Caution(line, topic=topic)
 
 
 CHECKS = (_timing, _placement, _inferred_frames, _lumen, _signal, _unwrapping, _aliasing, _reconstruction)

@@ -26,8 +26,8 @@ def peak_speeds_cm_s(result: Result, voxels: np.ndarray, is_counted: np.ndarray)
     steps = np.argwhere(np.ones((3, 3, 3))) - 1
     steps = steps if is_volume(result) else steps[steps[:, 0] == 0]
     last = np.array(result.mask.shape)[:, None, None, None] - 1
-    near = np.clip(points[..., None] + steps.T[:, None, None], 0, last)
-    around = np.linalg.norm(result.velocity[:, frames[..., None], *near], axis=0)
+    z, y, x = np.clip(points[..., None] + steps.T[:, None, None], 0, last)
+    around = np.linalg.norm(result.velocity[:, frames[..., None], z, y, x], axis=0)
     mean, variance = around.mean(-1), around.var(-1)
     noise = np.square(_error_cm_s(result, frames, points))
     kept = np.divide(variance - noise, variance, out=np.zeros_like(variance), where=variance > noise)
@@ -36,11 +36,12 @@ def peak_speeds_cm_s(result: Result, voxels: np.ndarray, is_counted: np.ndarray)
 
 def _error_cm_s(result: Result, frames: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Return the standard error of the speed at ``points (3, T, n)``. One that is not known counts as 0."""
-    squares = np.square(result.velocity[:, frames, *points])
+    z, y, x = points
+    squares = np.square(result.velocity[:, frames, z, y, x])
     if result.velocity_error_cm_s is None:
         errors_cm_s = result.velocity_noise_cm_s[:, None, None]
     else:
-        errors_cm_s = result.velocity_error_cm_s[:, frames, *points]
+        errors_cm_s = result.velocity_error_cm_s[:, frames, z, y, x]
     # Only the error along the velocity changes the speed.
     shares = squares / np.maximum(squares.sum(0), np.finfo(np.float32).tiny)
     return np.nan_to_num(np.sqrt((shares * np.square(errors_cm_s)).sum(0)))

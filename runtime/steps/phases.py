@@ -9,6 +9,7 @@ from flowinfer.runtime.data.corrections import STILL_ALIASED, BackgroundCorrecti
 from flowinfer.runtime.data.encoding import flow_products
 from flowinfer.runtime.data.geometry import voxel_positions_mm
 from flowinfer.runtime.data.ownership import owned
+from flowinfer.runtime.data.records import Topic
 from flowinfer.runtime.data.series import Images, Phases
 from flowinfer.runtime.flow.corrections.background import fit_background
 from flowinfer.runtime.flow.corrections.jets import fast_voxels, turns_of_jets
@@ -129,7 +130,7 @@ class CorrectBackground(CorrectionStep):
         fit = fit_background(stillness, phases.signal, len(phases.magnitude), order)
         if isinstance(fit, str):
             phases = phases.uncorrected("background", fit, static_voxels=int(stillness.is_still.sum()))
-            return phases.warned(f"the background phase was not corrected: {fit}")
+            return phases.warned(f"the background phase was not corrected: {fit}", topic=Topic.BACKGROUND)
 
         def median_cm_s(values_rad: np.ndarray) -> list[float]:
             return np.median(phases.acquired.encoding.cm_s_per_rad @ values_rad, 1).tolist()
@@ -183,4 +184,4 @@ class UnwrapPhase(CorrectionStep):
             wraps=wraps if share else None,
             unresolved_wraps=unresolved if doubtful else None,
         )
-        return phases.warned(f"{doubtful} voxels {STILL_ALIASED}") if doubtful else phases
+        return phases.warned(f"{doubtful} voxels {STILL_ALIASED}", topic=Topic.ALIASING) if doubtful else phases

@@ -9,7 +9,7 @@ import numpy as np
 from flowinfer.runtime.data.encoding import SCHEME_ROWS, VelocityEncoding
 from flowinfer.runtime.data.ownership import owned
 from flowinfer.runtime.data.provenance import Provenance
-from flowinfer.runtime.data.records import Remarks
+from flowinfer.runtime.data.records import Remarks, Topic
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.data.series import Acquired, Phases
 from flowinfer.runtime.flow.direction_check import check_directions
@@ -53,7 +53,7 @@ class DecodeVelocity(Step):
             wraps=phases.wraps,
             unresolved_wraps=phases.unresolved_wraps,
             provenance=self._provenance(encoding),
-            reading=acquired.reading,
+            reading=acquired.reading.changed(has_orientation=acquired.has_orientation),
             solution=phases.images.solution,
             corrections=phases.corrections,
             remarks=self.context.remarks + phases.remarks,
@@ -128,4 +128,4 @@ def _with_divergence(result: Result, acquired: Acquired) -> Result:
         f"{check.best_other_per_s:.1f} /s, and the stated {','.join(stated)} {check.stated_per_s:.1f} /s"
     )
     # It matters more than any other warning, so it comes first.
-    return replace(result, remarks=Remarks(warnings=(warning,)) + result.remarks)
+    return replace(result, remarks=Remarks.warning(warning, topic=Topic.DIRECTIONS) + result.remarks)

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from flowinfer.runtime.data.corrections import Checks, StoredCorrection
 from flowinfer.runtime.data.provenance import Provenance
-from flowinfer.runtime.data.records import Reading, Remarks, Solution
+from flowinfer.runtime.data.records import Reading, Remarks, Solution, Topic
 from flowinfer.runtime.data.result import STORED_ARRAYS, Result
 from flowinfer.runtime.errors import FlowError, explained
 
@@ -18,6 +18,15 @@ FORMAT_VERSION = 1
 """New datasets and attributes do not raise it, as readers pass over those that they do not know."""
 FLAT_RECORDS = (Reading, Solution, Remarks, Provenance)
 """Each field of these records is an attribute of its own."""
+FIRST_RELEASE_WORDS = {
+    "THE DIRECTIONS ARE PROBABLY WRONG": Topic.DIRECTIONS,
+    "the images leave a data residual": Topic.FIT,
+    "the images are aliased": Topic.METHOD,
+    "the velocities are not reliable": Topic.METHOD,
+    "the background phase was not corrected": Topic.BACKGROUND,
+    "the readouts state no orientation": Topic.ORIENTATION,
+}
+"""Release 0.1.0 stored only the words of its warnings, and said in no other way that an orientation was missing."""
 
 
 def write_result(result: Result, folder: Path) -> None:
@@ -46,7 +55,7 @@ def read_result(path: str | Path) -> Result:
             arrays = {name: file[name][()] for name in STORED_ARRAYS if name in file}
         if "velocity" not in arrays:
             arrays |= _no_velocity(arrays["magnitude"].shape)
-        return Result(**arrays, **_records(attributes))
+        return Result(**arrays, **_records(_upgraded(attributes)))
 
 
 def stored_series_name(path: Path) -> str | None:
@@ -65,6 +74,17 @@ def _plain(name: str, value: Any) -> Any:
     types = [record.model_fields[name].annotation for record in FLAT_RECORDS if name in record.model_fields]
     is_json = name in ("corrections", "checks") or any(each not in (str, str | None) for each in types)
     return json.loads(value) if is_json else value
+
+
+def _upgraded(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Add what a result of release 0.1.0 says only in the words of its warnings."""
+    if "has_orientation" in attributes:
+        return attributes
+    topics = {
+        line: topic for line in attributes["warnings"] for words, topic in FIRST_RELEASE_WORDS.items() if words in line
+    }
+    unplaced = {"has_orientation": False} if Topic.ORIENTATION in topics.values() else {}
+    return {"warning_topics": topics} | unplaced | attributes
 
 
 def _records(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -94,15 +94,18 @@ class SlabView(View):
 
     @classmethod
     def along(cls, result: Result, axis: int) -> "SlabView":
-        grid = Grid(result.affine, result.mask.shape)
-        edges_mm = result.affine[:3, 2::-1].T
+        return cls.of_grid(Grid(result.affine, result.mask.shape), axis, result.is_placed)
+
+    @classmethod
+    def of_grid(cls, grid: Grid, axis: int, is_placed: bool) -> "SlabView":
+        edges_mm = grid.affine[:3, 2::-1].T
         corners_mm = grid.positions_mm(np.argwhere(np.ones((2, 2, 2))) * grid.shape - 0.5)
         centre_mm, axes = corners_mm.mean(0), plane_axes(unit(edges_mm[axis]))
         row_mm, column_mm = np.delete(edges_mm, axis, 0)
         from_pixels = np.eye(3)
-        from_pixels[:2] = axes @ np.transpose([column_mm, row_mm, result.affine[:3, 3] - centre_mm])
+        from_pixels[:2] = axes @ np.transpose([column_mm, row_mm, grid.affine[:3, 3] - centre_mm])
         half_size_mm = np.ptp(corners_mm @ axes.T, axis=0) / 2
-        return cls(centre_mm, axes, half_size_mm, result.is_placed, axis=axis, from_pixels=from_pixels)
+        return cls(centre_mm, axes, half_size_mm, is_placed, axis=axis, from_pixels=from_pixels)
 
 
 def orthogonal_views(result: Result) -> list[SlabView]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from flowinfer.runtime.cli.command_line import Command, reading_options, setting_options
+from flowinfer.runtime.cli.command_line import Command, importing, reading_options, setting_options
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.readers.inputs import find_scans
 from flowinfer.runtime.settings import (
@@ -121,9 +121,13 @@ def main(
     if segmentation and len(paths) > 1:
         raise FlowError(f"--segmentation belongs to one scan, but there are {len(paths)}; evaluate each on its own")
     Settings().updated({name: value for name, value in options.items() if name in SETTING_NAMES})
-    from flowinfer.train.evaluation.agreement import Tolerances
-    from flowinfer.train.evaluation.runs import Evaluation
-    from flowinfer.train.evaluation.undersampling import DrawnPattern, OwnPattern
+    with importing():
+        from flowinfer.train.evaluation.agreement import Tolerances
+        from flowinfer.train.evaluation.runs import Evaluation
+        from flowinfer.train.evaluation.undersampling import DrawnPattern, OwnPattern
+
+        if only != FLOW:
+            _load_pytorch()
 
     candidates = _candidates(names, engine, in_pytorch=pytorch or as_published, as_published=as_published)
     evaluation = Evaluation(
@@ -175,17 +179,20 @@ def _evaluate(evaluation: "Evaluation", number: int, path: Path, segmentation: P
         evaluation.score(number, name, path, labels)
 
 
-def _candidates(lists: Sequence[str], engine: str, *, in_pytorch: bool, as_published: bool) -> list["Candidate"]:
-    """Return each model with its engine. Methods without training run on the CPU whatever the others do."""
+def _load_pytorch() -> None:
+    """Only scores and checkpoints need it. It counts the host's cores, whatever share of them a container has."""
     import torch
 
-    from flowinfer.runtime.steps.reconstruct import Reconstruct
     from flowinfer.runtime.system.machine import core_count
-    from flowinfer.train.checkpoints.torch_engine import TorchModel
+
+    torch.set_num_threads(min(torch.get_num_threads(), core_count()))
+
+
+def _candidates(lists: Sequence[str], engine: str, *, in_pytorch: bool, as_published: bool) -> list["Candidate"]:
+    """Return each model with its engine. Methods without training run on the CPU whatever the others do."""
+    from flowinfer.runtime.steps.reconstruct import Reconstruct
     from flowinfer.train.evaluation.cases import Candidate
 
-    # PyTorch counts the host's cores, whatever share of them a container or a batch job has.
-    torch.set_num_threads(min(torch.get_num_threads(), core_count()))
     names: list[str] = []
     for text in lists:  # A file's name may hold a comma.
         names += [text] if Path(text).is_file() else [item.strip() for item in text.split(",")]
@@ -195,6 +202,9 @@ def _candidates(lists: Sequence[str], engine: str, *, in_pytorch: bool, as_publi
         if name.lower() in (CG_SENSE, LLR, ZERO_FILLED):
             candidate = Candidate(name, name, "cpu")
         elif is_checkpoint or (in_pytorch and name.lower() in installed_models()):
+            _load_pytorch()
+            from flowinfer.train.checkpoints.torch_engine import TorchModel
+
             in_torch = TorchModel(name if is_checkpoint else name.lower(), as_published=as_published)
             candidate = Candidate(name, in_torch, in_torch.device_for(engine))
         else:

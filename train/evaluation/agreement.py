@@ -8,7 +8,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from flowinfer.runtime.data.corrections import STILL_ALIASED
+from flowinfer.runtime.data.records import Topic
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.flow.field import component_weights
 from flowinfer.runtime.flow.quantities import Flow, flow_through_region
@@ -101,7 +101,7 @@ class Agreement:
 
     @property
     def has_aliased_reference(self) -> bool:
-        return any(STILL_ALIASED in warning for warning in self.reference.warnings)
+        return any(caution.topic == Topic.ALIASING for caution in self.reference.cautions)
 
     @property
     def answer(self) -> Answer:

@@ -22,7 +22,6 @@ from flowinfer.runtime.solve.coil_maps import with_maps
 from flowinfer.runtime.steps.base import Context
 from flowinfer.runtime.steps.reconstruct import Reconstruct
 from flowinfer.train.data.recorded import FULL_RATE, moving_blood
-from flowinfer.train.evaluation.challenge_scores import challenge_scores, msac_phase, without_background
 from flowinfer.train.evaluation.scores import flow_scores, temporal_scores
 from flowinfer.train.evaluation.undersampling import DrawnPattern, Undersampling, is_fully_sampled, undersample
 from flowinfer.train.simulation.protocol import Pattern
@@ -88,6 +87,9 @@ class ScoredCase:
 
         By default the reference is the fully sampled scan, and the region its segmentation or its moving blood.
         """
+        # This loads PyTorch, which a verdict on flow does not need.
+        from flowinfer.train.evaluation.challenge_scores import msac_phase, without_background
+
         if reading.get("coil_maps") is None:
             reading["coil_maps"] = maps
         shares_phase = reference is None or (maps is not None and reading["coil_maps"] is maps)
@@ -129,6 +131,8 @@ class ScoredCase:
             yield each.rate if isinstance(each, DrawnPattern) else round(scan.sampling.rate, 1), scan
 
     def score(self, scan: Scan, model: Any, engine: str = "auto") -> Scored:
+        from flowinfer.train.evaluation.challenge_scores import challenge_scores, without_background
+
         solved, seconds = solve(scan, model, engine)
         images = without_background(solved.values, self.background_rad)
         scores = challenge_scores(images, self.reference, self.roi)

@@ -10,8 +10,11 @@ from matplotlib.figure import Figure
 
 from flowinfer.runtime.data.encoding import flow_phase
 from flowinfer.runtime.data.result import WHITE_PERCENTILE
+from flowinfer.runtime.flow.grid import Grid
 from flowinfer.runtime.steps.phases import SIGNAL_SHARE
 from flowinfer.runtime.system.spreadsheet import as_spreadsheet_text
+from flowinfer.runtime.writers.view_axes import draw_view
+from flowinfer.runtime.writers.views import SlabView
 from flowinfer.train.evaluation.cases import SCORES, ScoredCase
 
 WITH_ONE_DECIMAL = ("AngErr", "PSNR", "Seconds", "TrueR")
@@ -88,13 +91,14 @@ class Comparison:
         strength = (np.square(flow_phase(case.reference)).sum(0) + 1e-6) * case.roi
         self._at = np.unravel_index(strength.sum((2, 3)).argmax(), strength.shape[:2])
         self._reference = self.cut(case.reference)
-        self._aspect = case.scan.acquired.geometry.voxel_mm[1] / case.scan.acquired.geometry.voxel_mm[0]
+        acquired, shape = case.scan.acquired, case.roi.shape
+        self._view = SlabView.of_grid(Grid(acquired.geometry.affine(shape), shape), 0, acquired.has_orientation)
 
     def cut(self, images: np.ndarray) -> np.ndarray:
         """Return that slice ``(V, Y, X)`` of ``images (V, T, Z, Y, X)``."""
         return images[:, self._at[0], self._at[1]].copy()
 
-    def write(self, slices: Mapping[str, np.ndarray], title: str, path: Path) -> None:
+    def figure(self, slices: Mapping[str, np.ndarray], title: str) -> Figure:
         white = float(np.percentile(np.abs(self._reference[0]), WHITE_PERCENTILE))
         true, has_signal = flow_phase(self._reference) / np.pi, np.abs(self._reference[0]) > SIGNAL_SHARE * white
         figure = Figure(figsize=(2.2 * len(slices) + 3.6, 9), layout="constrained")
@@ -107,11 +111,10 @@ class Comparison:
                 "speed / VENC": (np.linalg.norm(velocity, axis=0) * has_signal, "viridis", 1),
                 "velocity error / VENC": (np.linalg.norm(velocity - true, axis=0) * has_signal, "magma", TOP_ERROR),
             }
-            column[0].set_title(name, parse_math=False)
             for axes, row, (label, (values, colours, top)) in zip(column, grid, panels.items(), strict=True):
-                shown = axes.imshow(values, cmap=colours, vmin=0, vmax=top, aspect=self._aspect)
-                axes.set_axis_off()
+                shown = draw_view(axes, self._view, values, "", cmap=colours, vmin=0, vmax=top)
                 if axes is row[-1]:
                     figure.colorbar(shown, ax=axes, label=label)
-        figure.suptitle(f"{title}; frame {self._at[0]}, z = {self._at[1]}", parse_math=False)
-        figure.savefig(path, dpi=100)
+            column[0].set_title(name, parse_math=False)
+        figure.suptitle(f"{title}; frame {self._at[0]}, z = {self._at[1]}, {self._view.name()}", parse_math=False)
+        return figure

@@ -69,7 +69,7 @@ class Evaluation:
                 slices[label] = comparison.cut(images)
                 self.rows.append(report.Row(name, rate, label, scores))
             with atomic_path(self._new(f"case-{number}-R{rate:g}.png")) as partial:
-                comparison.write(slices, f"case {number}, R = {rate:g}", partial)
+                comparison.figure(slices, f"case {number}, R = {rate:g}").savefig(partial, dpi=100)
 
     def try_protocols(self, number: int, reference: Reference, result: Result) -> None:
         """Try every sampling with every model. ``result`` is that of the reference, for the pictures of its vessels."""

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from flowinfer.runtime.data.corrections import STILL_ALIASED, BackgroundCorrection, Correction, Unwrapping
-from flowinfer.runtime.data.records import NO_ORIENTATION
+from flowinfer.runtime.data.corrections import BackgroundCorrection, Correction, Unwrapping
+from flowinfer.runtime.data.records import Topic
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.flow.quantities import CONSERVED_SCATTER
 from flowinfer.runtime.flow.timing import frame_durations_ms, timing_problem
@@ -32,19 +32,28 @@ NEAR_VENC = 0.95
 DOUBTFUL_NOISE, FAILED_NOISE = 0.05, 0.15
 """As shares of the VENC. A fully sampled scan has this velocity noise at an SNR of 9 and of 3."""
 NOT_RECORDED = "The result does not record this."
-OWNED_WARNINGS = {
-    "DIRECTIONS ARE PROBABLY WRONG": ("Directions", FAIL),
-    "leave a data residual": ("Fit to the data", FAIL),
-    "the images are aliased": ("Method", FAIL),
-    "the velocities are not reliable": ("Method", FAIL),
-    STILL_ALIASED: ("Velocity aliasing", FAIL),
-    "background phase was not corrected": ("Background phase", DOUBTFUL),
-    "the frames span": ("Timing", DOUBTFUL),
-    "readouts were faulty": ("Readouts", DOUBTFUL),
-    "mostly inferred": ("Frames", DOUBTFUL),
-    NO_ORIENTATION: ("Orientation", DOUBTFUL),
+OWNERS: dict[str | None, tuple[str, str]] = {
+    Topic.ALIASING: ("Velocity aliasing", FAIL),
+    Topic.BACKGROUND: ("Background phase", DOUBTFUL),
+    Topic.DIRECTIONS: ("Directions", FAIL),
+    Topic.FIT: ("Fit to the data", FAIL),
+    Topic.FRAMES: ("Frames", DOUBTFUL),
+    Topic.METHOD: ("Method", FAIL),
+    Topic.ORIENTATION: ("Orientation", DOUBTFUL),
+    Topic.READOUTS: ("Readouts", DOUBTFUL),
+    Topic.TIMING: ("Timing", DOUBTFUL),
 }
-"""A warning with these words belongs to this check, which is then at least this bad."""
+"""A warning on this topic belongs to this check, which is then at least this bad."""
+UNTYPED_WORDS = {
+    "leave a data residual": Topic.FIT,
+    "the images are aliased": Topic.METHOD,
+    "the velocities are not reliable": Topic.METHOD,
+    "the frames span": Topic.TIMING,
+    "readouts were faulty": Topic.READOUTS,
+    "mostly inferred": Topic.FRAMES,
+    "state no orientation": Topic.ORIENTATION,
+}
+"""The sorting and the solver give these warnings without a topic."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +74,8 @@ def all_checks(result: Result, findings: Findings) -> list[Check]:
     checks = {check.name: check for test in tests for check in test(result)}
     others = []
     for warning in result.remarks.warnings:
-        name, status = next((owner for words, owner in OWNED_WARNINGS.items() if words in warning), ("", DOUBTFUL))
+        by_words = next((topic for words, topic in UNTYPED_WORDS.items() if words in warning), None)
+        name, status = OWNERS.get(result.remarks.warning_topics.get(warning, by_words), ("", DOUBTFUL))
         if check := checks.get(name):
             warnings = (*check.warnings, sentence(warning))
             checks[name] = replace(check, status=worst([check.status, status]), warnings=warnings)

@@ -98,7 +98,7 @@ def test_frames_that_are_not_those_of_one_beat_give_no_volumes(reading, tube):
 @pytest.mark.parametrize(("directions", "has_flow"), [(["RL", "AP", "FH"], False), (["read", "phase", "slice"], True)])
 def test_without_an_orientation_only_the_images_own_axes_give_a_flow(directions, has_flow, tube):
     provenance = tube.provenance.changed(settings={"directions": directions})
-    unplaced = replace(tube, provenance=provenance).warned("the readouts state no orientation")
+    unplaced = replace(tube, provenance=provenance, reading=tube.reading.changed(has_orientation=False))
     assert np.isfinite(flow_through_plane(unplaced, CENTRE_MM).summary()["net_volume_ml"]) == has_flow
 
 

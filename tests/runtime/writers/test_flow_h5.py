@@ -10,15 +10,16 @@ import pytest
 
 from flowinfer.runtime import FlowError, read_result, write_outputs
 from flowinfer.runtime.data.corrections import BackgroundCorrection, Unwrapping
+from flowinfer.runtime.data.records import Topic
 
 RELEASED = Path(__file__).parents[2] / "released"
-JSON_IN_RELEASE = ("settings", "corrections", "checks", "series", "heartbeats", "notes", "warnings")
+JSON = ("warning_topics", "settings", "corrections", "checks", "series", "heartbeats", "notes", "warnings")
 
 
 def contents(path):
-    """The datasets and attributes of a file, as release 0.1.0 documents them."""
+    """The datasets and attributes of a file."""
     with h5py.File(path) as file:
-        attributes = {name: json.loads(text) if name in JSON_IN_RELEASE else text for name, text in file.attrs.items()}
+        attributes = {name: json.loads(text) if name in JSON else text for name, text in file.attrs.items()}
         return {name: file[name][()] for name in file}, attributes
 
 
@@ -27,9 +28,30 @@ def test_a_released_result_opens_whole(name, tmp_path):
     path = RELEASED / f"flow-{name}.h5"
     (arrays, attributes), result = contents(path), read_result(path)
     np.testing.assert_equal({key: getattr(result, key) for key in arrays}, arrays)
+    if name == "stack":
+        attributes["warning_topics"] = {attributes["warnings"][0]: "background"}
     assert result.attributes | {"format_version": 1} == attributes
     write_outputs(result, tmp_path, "h5,nifti,report,mrd")
     np.testing.assert_equal(contents(tmp_path / "flow.h5"), (arrays, attributes))
+
+
+def test_a_released_result_tells_of_a_missing_orientation_only_in_words(tmp_path):
+    path = shutil.copy(RELEASED / "flow-volume.h5", tmp_path / "old.h5")
+    assert read_result(path).is_placed
+    with h5py.File(path, "r+") as file:
+        warning = "the readouts state no orientation, so the affine does not place the images in the patient"
+        file.attrs["warnings"] = json.dumps([warning])
+    write_outputs(read_result(path), tmp_path, "h5")
+    assert not read_result(path).is_placed
+    assert not read_result(tmp_path / "flow.h5").is_placed
+
+
+def test_a_new_result_is_not_judged_by_its_words(result, tmp_path):
+    warned = result.warned("the readouts state no orientation").warned("it is too fast", topic=Topic.ALIASING)
+    write_outputs(warned, tmp_path, "h5")
+    stored = read_result(tmp_path / "flow.h5")
+    assert stored.is_placed
+    assert stored.remarks == warned.remarks
 
 
 def test_stored_corrections_have_their_types():

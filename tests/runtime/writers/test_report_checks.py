@@ -9,9 +9,12 @@ from support import from_images
 
 from flowinfer.runtime import KSpace, reconstruct
 from flowinfer.runtime.data.corrections import BackgroundCorrection, Checks, Correction, DivergenceCheck, Unwrapping
-from flowinfer.runtime.data.records import Breathing, Heartbeats, Remarks
-from flowinfer.runtime.writers.report.checks import all_checks
+from flowinfer.runtime.data.records import Breathing, Heartbeats, Remarks, Topic
+from flowinfer.runtime.data.result import remarks_on_scan
+from flowinfer.runtime.writers.report.checks import OWNERS, all_checks
 from flowinfer.runtime.writers.report.findings import Findings
+
+NO_FINDINGS = Findings([], "", 0, np.zeros(3), 100)
 
 
 def background(after_cm_s, z=None):
@@ -90,6 +93,15 @@ def test_a_trouble_shows_in_its_check(sound, change, name, status, words):
     check = checks_of(replace(sound, **fields))[name]
     assert check.status == status
     assert words in check.why
+
+
+@pytest.mark.parametrize("topic", Topic)
+def test_a_warning_on_one_slice_goes_to_the_check_of_its_topic(sound, topic):
+    first, second = (replace(sound, reading=sound.reading.changed(series={"slice": number})) for number in (0, 1))
+    remarks = remarks_on_scan([first, second.warned("in any words", topic=topic)])
+    name, status = OWNERS[topic]
+    check = {check.name: check for check in all_checks(replace(sound, remarks=remarks), NO_FINDINGS)}[name]
+    assert (check.status, check.warnings) == (status, ("Slice-1: in any words.",))
 
 
 def test_flow_that_is_not_conserved_fails(sound):

@@ -1,17 +1,21 @@
 """``flow-eval`` on one fully sampled slice, as a user who asks whether a protocol may be used."""
 
 import csv
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import assert_refused, edited, run, write_case
+from support import BIN, assert_refused, edited, run, write_case
 
 from flowinfer.runtime import find_vessels, flow_through_region, reconstruct
 from flowinfer.runtime.data.fourier import to_kspace
 from flowinfer.runtime.readers.mrd_hdf5 import write_hdf5
 from flowinfer.train.cli.evaluate import main
 from flowinfer.train.evaluation.agreement import Answer, Pairs, ReferenceVessel
+from flowinfer.train.evaluation.cases import ScoredCase
+from flowinfer.train.evaluation.report import Comparison
 from flowinfer.train.simulation.aorta_scan import simulate_scan
 from flowinfer.train.simulation.coils import complex_noise
 from flowinfer.train.simulation.patterns import sampling_mask
@@ -180,3 +184,19 @@ def test_a_pattern_that_does_not_fit_gives_one_error_and_no_files(full_file, tmp
     np.save(tmp_path / "mask.npy", MASK[..., :30])
     assert_refused(run(main, full_file, "-o", tmp_path / "out", "--sampling", tmp_path / "mask.npy"), "has the shape")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_verdict_does_not_load_pytorch(full_file, tmp_path):
+    arguments = [full_file, "-o", tmp_path, "--only", "flow", "--rates", "2", "--model", "cg-sense"]
+    finished = subprocess.run([sys.executable, "-X", "importtime", BIN / "flow-eval", *arguments], capture_output=True)
+    imported = [line.rpartition(b"|")[2].strip() for line in finished.stderr.splitlines()]
+    assert b"numpy" in imported
+    assert b"torch" not in imported
+    assert (tmp_path / "verdict.md").exists()
+
+
+def test_the_picture_of_the_scores_is_upright(full_file):
+    figure = Comparison(ScoredCase.from_file(full_file, "case")).figure({}, "case")
+    left, right, bottom, top = (text.get_text() for text in figure.axes[0].texts)
+    assert (left, right, bottom, top) == ("R", "L", "P", "A")
+    assert figure.get_suptitle().endswith("axial")
