@@ -8,11 +8,12 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from flowinfer.runtime.data.axes import LPS_TO_RAS
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.errors import FlowError, explained, quoted
+from flowinfer.runtime.writers.flow_table import NOT_MEASURED
 
 RESULT_NAME = "flow.h5"
-LPS_TO_RAS = (-1, -1, 1)
 NAME_HEADINGS = ("vessel", "name", "label")
 DELIMITERS = ",;\t"
 
@@ -63,7 +64,10 @@ def read_points(path: Path) -> list[Point]:
         where = f"{path}, line {number}"
         if any(row[len(headings) :]):
             raise FlowError(f"{where} has more cells than there are headings; write decimals with a point")
-        points.append(_point(dict(zip(headings, row, strict=False)), f"point {len(points) + 1}", where))
+        cells = dict(zip(headings, row, strict=False))
+        # Our own table has rows without a place, for what could not be measured.
+        if cells.get("l") or not cells.get("warnings", "").startswith(NOT_MEASURED):
+            points.append(_point(cells, f"point {len(points) + 1}", where))
     if not points:
         raise FlowError(f"{path} holds no points")
     return points

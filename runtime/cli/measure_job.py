@@ -17,6 +17,7 @@ from flowinfer.runtime.flow.flow_curve import DEFAULT_RADIUS_MM, flow_through_pl
 from flowinfer.runtime.flow.vessels import Vessel, find_vessels
 from flowinfer.runtime.system.atomic import atomic_path, check_writable
 from flowinfer.runtime.writers import flow_table
+from flowinfer.runtime.writers.faults import explanation
 from flowinfer.runtime.writers.flow_h5 import read_result
 from flowinfer.runtime.writers.vessel_picture import describe, write_vessel_picture
 
@@ -121,10 +122,10 @@ def _outcomes(
         try:
             result = read_result(path)
             outcomes = request.measure(scan, result)
-        except FlowError as error:
+        except Exception as error:  # A fault on one scan must not cost the others.
             if len(results) == 1:
                 raise
-            yield scan, None, Failure("", str(error)), False
+            yield scan, None, Failure("", explanation(error)), False
             continue
         is_alone = len(results) == len(outcomes) == 1 and not request.is_automatic
         if is_alone and isinstance(outcomes[0], Failure):

@@ -13,7 +13,7 @@ from flowinfer.runtime.data.axes import PATIENT_AXES
 from flowinfer.runtime.data.corrections import STILL_ALIASED
 from flowinfer.runtime.data.records import COVERED_SHARES, Topic
 from flowinfer.runtime.data.result import Result
-from flowinfer.runtime.flow.regions import BEYOND_THE_IMAGES, Region
+from flowinfer.runtime.flow.regions import BEYOND_THE_IMAGES, Region, lumen_velocities_cm_s
 from flowinfer.runtime.flow.timing import frame_durations_ms, timing_problem
 
 VOLUMES = ("net_volume_ml", "forward_volume_ml", "backward_volume_ml", "regurgitant_fraction", "mean_flow_ml_s")
@@ -25,6 +25,11 @@ FEWEST_VOXELS_ACROSS = 4
 """Below this, most of the lumen's voxels lie on its wall."""
 DOUBTFUL_STRAY_SHARE = 0.25
 DOUBTFUL_DARK_SHARE = 0.05
+FEW_FRAMES = 12
+"""In this many frames or fewer, a jet can gain more than the VENC from one to the next."""
+PLUG_SHARE, PLUG_PERCENTILES = 0.75, (25, 90)
+"""In plug flow, the first percentile of the lumen's velocities is over this share of the second. A profile that falls
+with the eighth power of the radius has 0.68."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,20 @@ def _aliasing(result: Result, region: Region) -> Iterator[Caution]:
         yield Caution(f"{count} of the lumen's voxels {STILL_ALIASED}", VELOCITIES, topic=Topic.ALIASING)
 
 
+def _plug_flow(result: Result, region: Region) -> Iterator[Caution]:
+    """Aliasing shows in the slower blood at the wall, or in the frames before and after. Such a scan has neither."""
+    if (frames := len(result.times_ms)) > FEW_FRAMES:
+        return
+    through_cm_s = lumen_velocities_cm_s(result, region.patches[0])
+    # Each frame counts by its mean velocity, so the profile is that of systole, with less noise.
+    slow, fast = np.percentile(through_cm_s.mean(1) @ through_cm_s, PLUG_PERCENTILES)
+    if slow > PLUG_SHARE * fast:
+        text = (
+            f"the flow is as fast at the wall as in the middle, so in {frames} frame(s) aliasing could leave no trace"
+        )
+        yield Caution(f"{text}; check that the VENC is high enough", VELOCITIES)
+
+
 def _reconstruction(result: Result, region: Region) -> Iterator[Caution]:
     for line in result.remarks.warnings:
         topic = result.remarks.warning_topics.get(line)
@@ -107,4 +126,4 @@ def _reconstruction(result: Result, region: Region) -> Iterator[Caution]:
             yield Caution(line, topic=topic)
 
 
-CHECKS = (_timing, _placement, _inferred_frames, _lumen, _signal, _unwrapping, _aliasing, _reconstruction)
+CHECKS = (_timing, _placement, _inferred_frames, _lumen, _signal, _unwrapping, _aliasing, _plug_flow, _reconstruction)

@@ -27,6 +27,7 @@ DEFAULT_RADIUS_MM = 15.0
 NEIGHBOURS_IN_RADII = 0.75
 """Planes up to this far from the user's are measured with it. It is short, as a branch may lie just beyond."""
 MOST_STARTS = 8
+MOST_MOVES = 3
 GRAZING = 0.1
 """A normal with less than this share across a plane points to neither side of it."""
 MAX_LABELS = 64
@@ -123,8 +124,13 @@ def _nearest_section(
     level_mm = point_mm if field.fixed_normal is None else grid.centres_mm(grid.nearest_voxels(point_mm))
     found = []
     for start_mm in (point_mm, *starts_mm):
-        first = settle(field, start_mm, normal)
-        section = settle(field, first.centre_mm + ((level_mm - first.centre_mm) @ first.normal) * first.normal, normal)
+        section = settle(field, start_mm, normal)
+        # From a start beside the vessel, the plane may still turn after it has first been moved to the point.
+        for _ in range(MOST_MOVES):
+            along_mm = (level_mm - section.centre_mm) @ section.normal
+            section = settle(field, section.centre_mm + along_mm * section.normal, normal)
+            if abs((level_mm - section.centre_mm) @ section.normal) < section.voxel_mm / 8:
+                break
         halfway_mm = (section.contour_mm + section.centre_mm) / 2
         has_signal = field.signal.flat[grid.nearest_voxels(halfway_mm)].mean() > 0.5
         if has_signal and is_vessel(field, section) and not is_noise(result, lumen_region(grid, section, ())):

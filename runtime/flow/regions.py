@@ -7,6 +7,7 @@ import contourpy
 import numpy as np
 import scipy.sparse
 
+from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.flow.grid import Grid, plane_axes, unit
 from flowinfer.runtime.flow.lumen import Section
@@ -58,6 +59,12 @@ class Region:
     def reversed(self) -> "Region":
         """Return the region in which the opposite direction counts as positive."""
         return replace(self, patches=tuple(replace(patch, normal=-patch.normal + 0.0) for patch in self.patches))
+
+
+def lumen_velocities_cm_s(result: Result, patch: Patch) -> np.ndarray:
+    """Return the velocity ``(T, n)`` along the normal in the voxels inside the wall."""
+    z, y, x = np.unravel_index(patch.voxels[patch.is_lumen], result.mask.shape)
+    return np.tensordot(result.directions @ patch.normal, result.velocity[:, :, z, y, x], 1)
 
 
 def lumen_region(

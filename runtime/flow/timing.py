@@ -28,3 +28,10 @@ def frame_durations_ms(times_ms: np.ndarray) -> np.ndarray:
     if timing_problem(times_ms):
         return np.full(len(times_ms), np.nan)
     return np.gradient(np.asarray(times_ms, float))
+
+
+def time_axis(times_ms: np.ndarray) -> tuple[np.ndarray, str]:
+    """Return what to plot a curve against, and its label: the times if they rise, and otherwise the frames."""
+    if len(times_ms) > 1 and (np.diff(times_ms) > 0).all():
+        return times_ms, "time (ms)"
+    return np.arange(len(times_ms)), "frame"

@@ -13,7 +13,7 @@ from flowinfer.runtime.flow.field import FRAMES_FOR_SMOOTH_FLOW, FlowField, comp
 from flowinfer.runtime.flow.lumen import Section
 from flowinfer.runtime.flow.naming import ASCENDING, DESCENDING, Aorta, Limb, find_aorta
 from flowinfer.runtime.flow.quantities import DOUBTFUL_SCATTER, Flow, along_net_flow, cycle_shares, flow_through_region
-from flowinfer.runtime.flow.regions import Region, lumen_region
+from flowinfer.runtime.flow.regions import Region, lumen_region, lumen_velocities_cm_s
 
 STRETCH_IN_RADII = 1.5
 """Planes up to this far before and after a vessel's plane are measured with it."""
@@ -132,9 +132,7 @@ def is_noise(result: Result, region: Region) -> bool:
     """Say whether the velocities in a lumen jump from frame to frame, as those in the lungs and in air do."""
     if len(result.times_ms) < FRAMES_FOR_SMOOTH_FLOW:
         return False
-    patch = region.patches[0]
-    z, y, x = np.unravel_index(patch.voxels[patch.is_lumen], result.mask.shape)
-    through = np.tensordot(result.directions @ patch.normal, result.velocity[:, :, z, y, x], 1)
+    through = lumen_velocities_cm_s(result, region.patches[0])
     return bool(np.square(np.diff(through, axis=0)).mean() > ROUGHEST_FLOW * np.square(through).mean())
 
 

@@ -12,6 +12,7 @@ from flowinfer.runtime.data.ownership import owned
 from flowinfer.runtime.data.records import Topic
 from flowinfer.runtime.data.series import Images, Phases
 from flowinfer.runtime.flow.corrections.background import fit_background
+from flowinfer.runtime.flow.corrections.hollows import hollow_cores
 from flowinfer.runtime.flow.corrections.jets import fast_voxels, turns_of_jets
 from flowinfer.runtime.flow.corrections.maxwell import MAGNET_AXES, TERMS, maxwell_correction_rad, stated_coefficients
 from flowinfer.runtime.flow.corrections.rings import turns_within_rings
@@ -153,7 +154,7 @@ class UnwrapPhase(CorrectionStep):
     def correct(self, phases: Phases) -> Phases:
         if not self.context.settings.unwrap:
             return phases.uncorrected("unwrap", SWITCHED_OFF)
-        values, signal = owned(phases.values_rad), phases.signal
+        values, signal, images = owned(phases.values_rad), phases.signal, phases.images.values
         coarser = phases.acquired.encoding.coarser_rows()
         wraps = np.zeros(values.shape, np.int8)
         unresolved = np.zeros(signal.shape, bool)
@@ -171,6 +172,8 @@ class UnwrapPhase(CorrectionStep):
             points, turns, is_doubtful = turns_of_jets(values[row], signal)
             add(row, turns, (slice(None), *points))
             unresolved[*points] |= is_doubtful
+            for phase, reference, encoded in zip(values[row], images[0], images[1 + row], strict=True):
+                unresolved |= hollow_cores(phase, reference, encoded, signal)
         for row, (other, ratio) in coarser.items():
             add(row, (np.rint((ratio * values[other] - values[row]) / TURN) * signal).astype(np.int8))
         if self.context.settings.scheme == "five-point":

@@ -16,12 +16,11 @@ from flowinfer.runtime.writers.dicom_study import plain, study_dataset
 from flowinfer.runtime.writers.dicom_template import FileTemplate
 from flowinfer.runtime.writers.identity import id_of
 from flowinfer.runtime.writers.patient import NO_PATIENT
-from flowinfer.runtime.writers.series import LARGEST_PIXEL, ImageSeries, comments, stored_series
+from flowinfer.runtime.writers.series import LARGEST_PIXEL, SERIES_PER_RESULT, ImageSeries, comments, stored_series
 from flowinfer.runtime.writers.slab_axes import along_slab_axes
 
 FIRST_SERIES_NUMBER = 901
 """This keeps clear of the scanner's own series in the same study."""
-SERIES_PER_RESULT = 10
 MAX_COMMENT_BYTES = 10240
 MAX_DESCRIPTION_BYTES = 64
 OF_SLICE = ("ImagePositionPatient", "SliceLocation")

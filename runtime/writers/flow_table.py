@@ -13,6 +13,7 @@ POINT_COLUMNS = ("point_l_mm", "point_p_mm", "point_s_mm")
 NORMAL_COLUMNS = ("normal_l", "normal_p", "normal_s")
 UNCERTAINTY = "_sd"
 """The ending of the column that holds a number's standard deviation."""
+NOT_MEASURED = "not measured"
 COLUMNS = (
     "scan",
     "vessel",
@@ -55,7 +56,7 @@ def vessel_row(scan: str, vessel: Vessel, picture: str = "") -> Row:
 
 def failure_row(scan: str, vessel: str, reason: str) -> Row:
     """Return a row without numbers, so that what was asked for and failed is not missed in the table."""
-    return {"scan": scan, "vessel": vessel, "warnings": f"not measured: {reason}"}
+    return {"scan": scan, "vessel": vessel, "warnings": f"{NOT_MEASURED}: {reason}"}
 
 
 def write_table(rows: Sequence[Row], path: Path) -> None:

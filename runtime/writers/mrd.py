@@ -11,10 +11,9 @@ from ismrmrd.hdf5 import image_header_dtype
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.readers.mrd_messages import CLOSE, Kind, Message
 from flowinfer.runtime.writers.identity import id_of
-from flowinfer.runtime.writers.series import ImageSeries, comments, stored_series
+from flowinfer.runtime.writers.series import SERIES_PER_RESULT, ImageSeries, comments, stored_series
 
 FROM_READOUT = ("measurement_uid", "patient_table_position", "acquisition_time_stamp")
-SERIES_PER_RESULT = 10
 
 
 def image_messages(result: Result, number: int = 0) -> Iterator[Message]:

@@ -8,11 +8,11 @@ import nibabel
 import numpy as np
 from isal import igzip
 
+from flowinfer.runtime.data.axes import LPS_TO_RAS
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.writers.identity import signature
 
 FORMAT_VERSION = 1
-LPS_TO_RAS = np.array([-1.0, -1.0, 1.0])
 SPATIAL_VECTOR = "displacement vector"
 """Intent 1006. ITK turns such vectors to LPS together with the grid, and leaves those of intent 1007 as they are."""
 
@@ -25,14 +25,14 @@ def write_nifti(result: Result, folder: Path) -> None:
         return
     save(result.pcmra, folder / "pcmra.nii.gz", "PC-MRA")
     is_vector = len(result.velocity) == 3
-    signs = LPS_TO_RAS if is_vector else np.ones(len(result.velocity))
+    signs = np.array(LPS_TO_RAS) if is_vector else np.ones(len(result.velocity))
     text = "velocity in cm/s along R, A, S" if is_vector else "velocity in cm/s; directions in velocity.json"
     save(result.velocity, folder / "velocity.nii.gz", text, signs, SPATIAL_VECTOR if is_vector else "vector")
     if result.velocity_error_cm_s is not None:
         text = "standard error of each velocity component in cm/s"
         save(result.velocity_error_cm_s, folder / "velocity-error.nii.gz", text, intent="vector")
     directions = result.directions * signs[:, None] * LPS_TO_RAS + 0.0
-    image_axes = LPS_TO_RAS[:, None] * result.affine[:3, :3] / result.voxel_mm
+    image_axes = ras_affine(result)[:3, :3] / result.voxel_mm
     sidecar = {
         "FormatVersion": FORMAT_VERSION,
         "Units": "cm/s",

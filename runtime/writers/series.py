@@ -11,6 +11,8 @@ from flowinfer.runtime.errors import FlowError
 
 LARGEST_PIXEL = 4095
 ZERO_PIXEL = 2048
+SERIES_PER_RESULT = 10
+"""The series numbers of a scan's results lie this far apart."""
 INFERRED = "INFERRED FRAME: few or none of its lines were acquired"
 
 

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.flow.quantities import Flow
+from flowinfer.runtime.flow.timing import time_axis
 from flowinfer.runtime.flow.vessels import Vessel
 from flowinfer.runtime.writers.view_axes import draw_view
 from flowinfer.runtime.writers.views import (
@@ -72,12 +73,11 @@ def _draw_contours(axes: Axes, view: View, flow: Flow) -> None:
 
 
 def _draw_curve(axes: Axes, flow: Flow) -> None:
-    has_times = len(flow.times_ms) > 1 and (np.diff(flow.times_ms) > 0).all()
-    times = flow.times_ms if has_times else np.arange(len(flow.times_ms))
+    times, label = time_axis(flow.times_ms)
     axes.axhline(0, color="0.6", linewidth=0.8)
     axes.plot(times, flow.plane_flows_ml_s.T, color="0.75", linewidth=0.7)
     axes.plot(times, flow.flow_ml_s, marker="o", markersize=4)
-    axes.set(xlabel="time after the trigger (ms)" if has_times else "frame", ylabel="flow (mL/s)")
+    axes.set(xlabel=label, ylabel="flow (mL/s)")
     axes.set_title(f"planes: {len(flow.plane_flows_ml_s)}; conservation: {flow.conservation}", fontsize=9)
     axes.yaxis.tick_right()
     axes.yaxis.set_label_position("right")

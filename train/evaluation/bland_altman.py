@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from flowinfer.runtime.flow.timing import time_axis
 from flowinfer.train.evaluation.agreement import LIMITS_IN_DEVIATIONS, Agreement, Pairs
 from flowinfer.train.evaluation.trials import Trial
 from flowinfer.train.evaluation.verdict import WORDINGS, Wording
@@ -64,12 +65,10 @@ def write_summary_plots(trials: Sequence[Trial], path: Path) -> None:
 
 
 def _draw_curves(axes: Axes, agreement: Agreement) -> None:
-    times_ms = agreement.reference.times_ms
-    has_times = bool(np.ptp(times_ms))
-    places = times_ms if has_times else np.arange(len(times_ms))
+    places, label = time_axis(agreement.reference.times_ms)
     axes.plot(places, agreement.reference.flow_ml_s, "k", label="reference")
     axes.plot(places, agreement.undersampled.flow_ml_s, "C0.--", label="undersampled")
-    axes.set(xlabel="time (ms)" if has_times else "frame", ylabel="flow (mL/s)")
+    axes.set(xlabel=label, ylabel="flow (mL/s)")
     axes.set_title(f"{agreement.vessel}: {agreement.answer}")
     axes.legend(frameon=False)
 

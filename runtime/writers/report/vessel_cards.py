@@ -7,6 +7,7 @@ import numpy as np
 
 from flowinfer.runtime.data.result import Result
 from flowinfer.runtime.flow.quantities import Flow
+from flowinfer.runtime.flow.timing import time_axis
 from flowinfer.runtime.flow.vessels import Vessel
 from flowinfer.runtime.writers.report import drawing
 from flowinfer.runtime.writers.report.charts import Chart
@@ -97,8 +98,7 @@ def _numbers(flow: Flow) -> Element:
 
 
 def _curve(result: Result, flow: Flow) -> Element:
-    has_times = len(flow.times_ms) > 1 and (np.diff(flow.times_ms) > 0).all()
-    x = flow.times_ms if has_times else np.arange(len(flow.times_ms))
+    x, label = time_axis(flow.times_ms)
     chart, inferred = Chart.round(x, flow.plane_flows_ml_s, CHART_SIZE_PX), result.reading.inferred_frames
     borders = np.r_[x[0], (x[1:] + x[:-1]) / 2, x[-1]]
     dots = [
@@ -111,7 +111,7 @@ def _curve(result: Result, flow: Flow) -> Element:
         for frame, value in enumerate(flow.flow_ml_s if len(x) <= MOST_DOTS else [])
     ]
     return chart.drawn(
-        "Time (ms)" if has_times else "Frame",
+        capitalised(label),
         "Flow (mL/s)",
         (chart.band(borders[frame], borders[frame + 1], "inferred") for frame in inferred),
         (chart.curve(x, plane, "plane") for plane in flow.plane_flows_ml_s),

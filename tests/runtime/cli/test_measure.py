@@ -12,6 +12,7 @@ from flowinfer.runtime import FlowError, write_outputs
 from flowinfer.runtime.cli.measure import main
 from flowinfer.runtime.cli.measure_inputs import Point, read_points
 from flowinfer.runtime.flow.grid import plane_axes
+from flowinfer.runtime.writers.flow_table import failure_row, write_table
 from flowinfer.runtime.writers.vessel_picture import View
 
 AORTAS = [straight((0, -30, 0), (0, 0, 1), 13, 70), straight((15, 30, 0), (0, 0, -1), 11, 50)]
@@ -112,3 +113,9 @@ def test_pictures_stand_upright_whichever_way_the_plane_faces(normal, sides, sig
     view = View(np.zeros(3), plane_axes(sign * np.array(normal)), np.ones(2))
     assert "".join(view.sides()) == sides
     np.testing.assert_allclose(view.axes @ normal, 0, atol=1e-12)
+
+
+def test_our_own_table_serves_as_points_even_with_a_row_that_was_not_measured(tmp_path):
+    measured = {"vessel": "aorta", "point_l_mm": 1.0, "point_p_mm": 2.0, "point_s_mm": 3.0}
+    write_table([failure_row("b", "", "it is damaged"), measured], tmp_path / "flows.csv")
+    assert [(point.name, point.position_mm) for point in read_points(tmp_path / "flows.csv")] == [("aorta", [1, 2, 3])]

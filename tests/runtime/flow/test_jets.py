@@ -6,6 +6,7 @@ from support import from_images
 
 from flowinfer.runtime import Geometry, KSpace, flow_through_plane, reconstruct
 from flowinfer.runtime.data.fourier import to_kspace
+from flowinfer.runtime.flow.corrections.hollows import hollow_cores
 from flowinfer.runtime.writers.flow_h5 import read_result, write_result
 from flowinfer.train.simulation.coils import complex_noise, surface_coils
 from flowinfer.train.simulation.patterns import sampling_mask
@@ -92,6 +93,35 @@ def test_what_cannot_be_unwrapped_is_marked_stored_and_warned_of(tmp_path):
     stored = read_result(tmp_path / "flow.h5")
     np.testing.assert_array_equal(stored.unresolved_wraps, result.unresolved_wraps)
     assert stored.corrections[-1].unresolved_voxels == result.unresolved_wraps.sum()
+
+
+@pytest.mark.parametrize("slices", [1, 5])
+@pytest.mark.parametrize("power", [4, BLUNT])
+@pytest.mark.parametrize("course", [[0, 208, 231, 49, 0, 0, 0, 0], [198, 198, 0, 0, 0, 0], [0, -175, -175, 0, 0, 0]])
+def test_a_jet_that_aliases_to_a_slow_phase_is_unwrapped_or_marked(course, power, slices):
+    images, velocity = jet(course, power, slices=slices)
+    result = measured(images)
+    is_wrong = (np.abs(result.velocity[0] - velocity) > 100).any(0)
+    if result.unresolved_wraps is not None:
+        is_wrong &= ~result.unresolved_wraps
+    assert is_wrong[:, coarse(DISTANCE) < 0.5].mean() < 0.05
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_a_hollow_is_found_in_a_jet_along_any_axis_but_not_in_a_true_ring_of_flow(axis):
+    def cores(velocity):
+        encoded = np.moveaxis(np.stack([coarse(np.exp(1j * np.pi * velocity / 100))] * 4), 0, axis)
+        return hollow_cores(np.angle(encoded), np.ones(encoded.shape), encoded, np.ones(encoded.shape, bool))
+
+    assert np.moveaxis(cores(200 * (1 - np.minimum(DISTANCE, 1) ** BLUNT)), axis, 0)[:, 15, 15].all()
+    assert not cores(90 * np.exp(-(((DISTANCE - 1.2) / 0.5) ** 2))).any()
+
+
+@pytest.mark.parametrize(("frames", "power", "is_warned"), [(8, PLUG, True), (8, BLUNT, False), (20, PLUG, False)])
+def test_plug_flow_in_few_frames_is_warned_of_as_it_can_alias_without_a_trace(frames, power, is_warned):
+    result = measured(jet(beat(frames, 50), power)[0])
+    flow = flow_through_plane(result, (result.affine @ (16, 16, 0, 1))[:3])
+    assert any("no trace" in line for line in flow.warnings) == is_warned
 
 
 def test_aliasing_is_stated_only_beside_the_numbers_that_it_touches():
