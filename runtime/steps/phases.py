@@ -17,7 +17,13 @@ from flowinfer.runtime.flow.corrections.jets import fast_voxels, turns_of_jets
 from flowinfer.runtime.flow.corrections.maxwell import MAGNET_AXES, TERMS, maxwell_correction_rad, stated_coefficients
 from flowinfer.runtime.flow.corrections.rings import turns_within_rings
 from flowinfer.runtime.flow.corrections.stillness import Stillness
-from flowinfer.runtime.flow.corrections.unwrapping import TURN, turns_by_continuity, turns_from_spare_equation, wrapped
+from flowinfer.runtime.flow.corrections.unwrapping import (
+    TURN,
+    coherent_voxels,
+    turns_by_continuity,
+    turns_from_spare_equation,
+    wrapped,
+)
 from flowinfer.runtime.steps.base import Step
 
 BRIGHT_PERCENTILE = 99
@@ -164,12 +170,13 @@ class UnwrapPhase(CorrectionStep):
             values[row][part] += TURN * turns
 
         for row in (row for row in range(len(values)) if row not in coarser):
-            add(row, turns_by_continuity(values[row], signal))
-            is_fast = fast_voxels(values[row], signal)
+            coherent = coherent_voxels(values[row], signal)
+            add(row, turns_by_continuity(values[row], coherent))
+            is_fast = fast_voxels(values[row], coherent)
             for frame, phase in enumerate(values[row]):
-                if (turns := turns_within_rings(phase, signal, is_fast)) is not None:
+                if (turns := turns_within_rings(phase, coherent, is_fast)) is not None:
                     add(row, turns, (frame,))
-            points, turns, is_doubtful = turns_of_jets(values[row], signal)
+            points, turns, is_doubtful = turns_of_jets(values[row], coherent)
             add(row, turns, (slice(None), *points))
             unresolved[*points] |= is_doubtful
             for phase, reference, encoded in zip(values[row], images[0], images[1 + row], strict=True):

@@ -25,10 +25,27 @@ MARGIN_VOXELS = 3
 """The search reaches this far beyond the fast voxels."""
 COST_STEPS = 20
 """The graph's capacities are whole numbers, with this many steps to a rad^2."""
+MIN_COHERENCE, COHERENCE_VOXELS = 0.4, 7
+"""Phase is noise where the mean cosine of its steps, over a cube this wide, is less than this in time and in space."""
+OWN_COHERENCE = 0.6
+"""A voxel whose own steps in time have this mean cosine is no noise, so a thin vessel amid noise is unwrapped too."""
 
 
 def wrapped(phase_rad: np.ndarray) -> np.ndarray:
     return phase_rad - TURN * np.rint(phase_rad / TURN)
+
+
+def coherent_voxels(phase_rad: np.ndarray, signal: np.ndarray) -> np.ndarray:
+    """Return ``signal (Z, Y, X)`` without the regions in which ``phase_rad (T, Z, Y, X)`` is noise.
+
+    A wrap leaves the cosine of a step alone, so aliased flow stays in. In noise every voxel is a candidate for a
+    turn, and the graph cuts would take minutes to find nothing.
+    """
+    in_time, in_space = (np.cos(np.roll(phase_rad, 1, axis) - phase_rad).mean(0) for axis in (0, 3))
+    is_coherent = np.zeros(signal.shape, bool) if len(phase_rad) < 3 else in_time > OWN_COHERENCE
+    for coherence in (in_space, in_time) if len(phase_rad) > 1 else (in_space,):
+        is_coherent |= scipy.ndimage.uniform_filter((coherence - MIN_COHERENCE) * signal, COHERENCE_VOXELS) > 0
+    return signal & is_coherent
 
 
 def turns_by_continuity(phase_rad: np.ndarray, signal: np.ndarray) -> np.ndarray:

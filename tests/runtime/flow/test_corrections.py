@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import from_images, simulate, with_parameters, with_section
 
 from flowinfer.runtime import Geometry, reconstruct
-from flowinfer.runtime.flow.corrections.unwrapping import turns_by_continuity, wrapped
+from flowinfer.runtime.flow.corrections.unwrapping import coherent_voxels, turns_by_continuity, wrapped
 
 Z, Y, X = np.indices((8, 24, 20))
 RADIUS = np.hypot(Y - 9, X - 12)
@@ -215,3 +215,13 @@ def test_right_directions_pass(arch):
     result = reconstruct(arch)
     assert not result.attributes["checks"]["divergence"]["is_suspect"]
     assert result.attributes["warnings"] == []
+
+
+def test_noise_is_kept_from_the_graph_cuts_but_a_thin_aliased_vessel_in_it_is_not():
+    phase = np.random.default_rng(0).uniform(-np.pi, np.pi, (20, 12, 24, 24)).astype(np.float32)
+    vessel = (slice(None), slice(5, 7), slice(11, 13))
+    phase[vessel] = wrapped(5 * np.exp(-(((np.arange(20) - 8) / 3) ** 2)))[:, None, None, None]
+    coherent = coherent_voxels(phase, np.ones(phase.shape[1:], bool))
+    assert coherent[vessel[1:]].all()
+    assert coherent.mean() < 0.02
+    assert (turns_by_continuity(phase, coherent)[8][vessel[1:]] == 1).all()
