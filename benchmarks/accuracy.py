@@ -42,7 +42,7 @@ def phantom(data: Path, model: str) -> None:
         for point, normal in AORTA_PLANES:
             found, true = (
                 flow_through_plane(each, point, 17, normal, snap=False).summary()
-                for each in (result, replace(result, velocity=truth.velocity))
+                for each in (result, replace(result, velocity=truth.velocity, velocity_error_cm_s=0 * truth.velocity))
             )
             print(
                 " ",

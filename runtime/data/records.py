@@ -13,7 +13,6 @@ from pydantic import BaseModel, ConfigDict
 
 COVERED_SHARES = (0.85, 1.15)
 """Frames count as one whole heartbeat if they span between these shares of its length."""
-NO_ORIENTATION = "state no orientation"
 
 
 @dataclass(frozen=True)

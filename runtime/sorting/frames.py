@@ -4,7 +4,7 @@ import numpy as np
 import scipy
 
 from flowinfer.runtime.data.limits import MAX_ENCODINGS, MAX_FRAMES
-from flowinfer.runtime.data.records import COVERED_SHARES, Remarks
+from flowinfer.runtime.data.records import COVERED_SHARES, Remarks, Topic
 from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.errors import FlowError
 
@@ -45,7 +45,7 @@ def inferred_frames(sampling: Sampling) -> tuple[tuple[int, ...], Remarks]:
         f"frame(s) {', '.join(map(str, frames))} (counted from 0) have under half of the usual frame's lines, and are "
         "mostly inferred from the others"
     )
-    return frames, Remarks(warnings=(line,) if frames else ())
+    return frames, Remarks.warning(line, topic=Topic.FRAMES) if frames else Remarks()
 
 
 def frame_times_ms(frame: np.ndarray, time_ms: np.ndarray, frames: int) -> tuple[np.ndarray, Remarks]:
@@ -90,4 +90,4 @@ def coverage_remarks(times_ms: np.ndarray, cycle_ms: float | None, *, is_real_ti
         line = f"{span} and the heartbeat lasts {cycle_ms:.0f} ms, {not_a_beat}"
     else:
         line = ""
-    return Remarks(warnings=(line,) if line else ())
+    return Remarks.warning(line, topic=Topic.TIMING) if line else Remarks()

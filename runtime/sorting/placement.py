@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from flowinfer.runtime.data.geometry import Geometry, stated_axes
-from flowinfer.runtime.data.records import NO_ORIENTATION
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.sorting.sorted_series import SortedSeries
 
+NO_ORIENTATION = "the readouts state no orientation, so the affine does not place the images in the patient"
 SAME_DIRECTION = 0.02
 """Unit vectors whose parts differ by less than this, about a degree, are the same."""
 AGREEING_PERCENTILE = 90
@@ -35,7 +35,6 @@ def placement(
     if not np.isfinite(centre_mm).all():
         raise FlowError("the readouts' position is not finite; the file is damaged")
     if axes is None:
-        warn(f"the readouts {NO_ORIENTATION}, so the affine does not place the images in the patient")
         return Geometry(voxel_mm, np.eye(3), centre_mm), False
 
     def spread(name: str) -> float:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.fft
 
-from flowinfer.runtime.data.records import Remarks
+from flowinfer.runtime.data.records import Remarks, Topic
 from flowinfer.runtime.sorting.held import HeldReadouts
 from flowinfer.runtime.sorting.outliers import OUTLIER_RATIO, find_outliers
 from flowinfer.runtime.sorting.sorted_series import SortedSeries
@@ -39,7 +39,7 @@ class Faults:
         if self.repaired + self.left_out <= max(MANY_FAULTS_COUNT, MANY_FAULTS_SHARE * readouts):
             return Remarks(notes=tuple(lines))
         warning = f"{self.repaired + self.left_out} readouts were faulty, so more may be; have the scanner checked"
-        return Remarks(notes=tuple(lines), warnings=(warning,))
+        return Remarks(notes=tuple(lines)) + Remarks.warning(warning, topic=Topic.READOUTS)
 
 
 def without_faults(held: HeldReadouts, series: SortedSeries) -> tuple[SortedSeries, Faults]:

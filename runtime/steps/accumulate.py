@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from flowinfer.runtime.data.readouts import BLOCK_BYTES, Readouts, joined_heads
-from flowinfer.runtime.data.records import Breathing, Reading, Remarks
+from flowinfer.runtime.data.records import Breathing, Reading, Remarks, Topic
 from flowinfer.runtime.data.sampling import Sampling
 from flowinfer.runtime.data.series import Acquired, Scan
 from flowinfer.runtime.errors import FlowError, explained
@@ -16,7 +16,7 @@ from flowinfer.runtime.sorting.clock import clock_ticks
 from flowinfer.runtime.sorting.counters import Sorter
 from flowinfer.runtime.sorting.frames import coverage_remarks, frame_times_ms, inferred_frames
 from flowinfer.runtime.sorting.held import HeldReadouts, gather, peaks_of
-from flowinfer.runtime.sorting.placement import central_rows, placement
+from flowinfer.runtime.sorting.placement import NO_ORIENTATION, central_rows, placement
 from flowinfer.runtime.sorting.sorted_series import SortedSeries
 from flowinfer.runtime.sorting.spikes import Faults, without_faults
 from flowinfer.runtime.sorting.stated_encoding import stated_encoding
@@ -170,7 +170,8 @@ class Accumulate(Step):
             bad_readouts=faults.repaired + faults.left_out,
             breathing=breathing,
         )
-        remarks = Remarks(warnings=tuple(warnings)) + on_times + on_frames + faults.remarks(len(series.rows))
+        remarks = Remarks() if has_orientation else Remarks.warning(NO_ORIENTATION, topic=Topic.ORIENTATION)
+        remarks += Remarks(warnings=tuple(warnings)) + on_times + on_frames + faults.remarks(len(series.rows))
         remarks += breathing_remarks(breathing)
         if encoding.directions:
             remarks += coverage_remarks(times_ms, sorter.cycle_ms, is_real_time=sorter.is_real_time)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from flowinfer.runtime.data.records import Remarks, Solution
+from flowinfer.runtime.data.records import Remarks, Solution, Topic
 from flowinfer.runtime.data.series import Images, Scan
 from flowinfer.runtime.engines.model import Model, choose_engine, load_model
 from flowinfer.runtime.errors import FlowError
@@ -55,7 +55,7 @@ class Reconstruct(Step):
                 f"the images leave a data residual of {residual:.2f}: the scan is very noisy, or its samples or coil "
                 "maps do not belong together"
             )
-            remarks += Remarks(warnings=(warning,))
+            remarks += Remarks.warning(warning, topic=Topic.FIT)
         solution = Solution(
             model=solver.name,
             model_sha256=solver.sha256,
@@ -82,8 +82,11 @@ def _choose_solver(scan: Scan, model: Model | None, settings: Settings) -> tuple
         reason = model.info.unsuited_because(sampling)
         if not (reason and model.info.falls_back):
             solver = Learned(sampling, readout, coils, model, settings.engine, notes.append)
-            unreliable = solver.outside_range and f"the velocities are not reliable: {solver.outside_range}"
-            return solver, Remarks(notes=tuple(notes), warnings=tuple(filter(None, (unreliable, model.info.caution))))
+            remarks = Remarks(notes=tuple(notes))
+            if solver.outside_range:
+                unreliable = f"the velocities are not reliable: {solver.outside_range}"
+                remarks += Remarks.warning(unreliable, topic=Topic.METHOD)
+            return solver, remarks + Remarks.warning(model.info.caution) if model.info.caution else remarks
         if settings.engine != "auto":  # A named engine that is missing is an error even here.
             model.engine(settings.engine)
         notes.append(f"CG-SENSE was used, not the learned model: {reason}")
@@ -95,7 +98,8 @@ def _choose_solver(scan: Scan, model: Model | None, settings: Settings) -> tuple
         warnings.append(f"{name} cannot fill a frame without samples; its velocities are 0, and mean nothing")
     elif rate > max(NEARLY_FULL_RATE, most):
         warnings.append(f"{name} cannot undo R = {rate:.1f} with {coils} coil(s); the images are aliased")
-    return BASELINES[name](sampling, readout, coils), Remarks(notes=tuple(notes), warnings=tuple(warnings))
+    remarks = Remarks(notes=tuple(notes)) + Remarks.warning(*warnings, topic=Topic.METHOD)
+    return BASELINES[name](sampling, readout, coils), remarks
 
 
 def _model(settings: Settings) -> Model | None:

@@ -44,16 +44,6 @@ OWNERS: dict[str | None, tuple[str, str]] = {
     Topic.TIMING: ("Timing", DOUBTFUL),
 }
 """A warning on this topic belongs to this check, which is then at least this bad."""
-UNTYPED_WORDS = {
-    "leave a data residual": Topic.FIT,
-    "the images are aliased": Topic.METHOD,
-    "the velocities are not reliable": Topic.METHOD,
-    "the frames span": Topic.TIMING,
-    "readouts were faulty": Topic.READOUTS,
-    "mostly inferred": Topic.FRAMES,
-    "state no orientation": Topic.ORIENTATION,
-}
-"""The sorting and the solver give these warnings without a topic."""
 
 
 @dataclass(frozen=True)
@@ -74,8 +64,7 @@ def all_checks(result: Result, findings: Findings) -> list[Check]:
     checks = {check.name: check for test in tests for check in test(result)}
     others = []
     for warning in result.remarks.warnings:
-        by_words = next((topic for words, topic in UNTYPED_WORDS.items() if words in warning), None)
-        name, status = OWNERS.get(result.remarks.warning_topics.get(warning, by_words), ("", DOUBTFUL))
+        name, status = OWNERS.get(result.remarks.warning_topics.get(warning), ("", DOUBTFUL))
         if check := checks.get(name):
             warnings = (*check.warnings, sentence(warning))
             checks[name] = replace(check, status=worst([check.status, status]), warnings=warnings)
