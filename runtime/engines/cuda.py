@@ -1,61 +1,89 @@
-"""The few calls to the CUDA runtime that the GPU engines need."""
+"""The GPU and its driver: whether there is one, and why it cannot be used."""
 
-import ctypes
+import os
+from functools import cache
 from typing import Any
 
-import numpy as np
-
-from flowinfer.runtime.errors import FlowError
+from flowinfer.runtime.errors import FlowError, explained
 
 LANES = 2
-"""Runs that are on the device at once, so that the copies of one overlap the kernels of the other."""
+"""Runs that may be on the device at once, so that the copies of one overlap the kernels of the other."""
 MAX_RUN_BYTES = 8 * 2**30
 """No tensor of a smaller run can have 2^31 elements, past which kernels' indices overflow."""
+FIRST_DRIVERS = {12: 525, 13: 580}
+"""The oldest driver for each major version of CUDA."""
+FIRST_CUDA_13_CARD = (7, 5)
+
+
+@cache
+def driver_version() -> str | None:
+    """Return the version of NVIDIA's driver, "" if it does not answer, or None if no GPU is meant to be used.
+
+    This asks the driver's own management library, which works without CUDA.
+    """
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            return pynvml.nvmlSystemGetDriverVersion() if pynvml.nvmlDeviceGetCount() else None
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        return None if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else ""
+
+
+def _is_driver_too_old(cuda_major: int) -> bool:
+    version = driver_version()
+    return bool(version and int(version.partition(".")[0]) < FIRST_DRIVERS.get(cuda_major, 0))
+
+
+def install_step(extra: str) -> str:
+    """Say how to install ``extra``, in the form that suits this machine's driver."""
+    return f"in the checkout, run pip install '.[{extra}{'-cu12' if _is_driver_too_old(13) else ''}]'"
+
+
+def require_driver(library: str, cuda_version: str, extra: str) -> None:
+    """Refuse a ``library`` that was built for a newer CUDA than the driver runs."""
+    major = int(cuda_version.partition(".")[0])
+    if _is_driver_too_old(major):
+        other_way = "" if _is_driver_too_old(12) else f", or for CUDA 12, {install_step(extra)}"
+        raise FlowError(
+            f"{library} is built for CUDA {major}, which needs NVIDIA's driver {FIRST_DRIVERS[major]}, and this "
+            f"machine has {driver_version()}; update the driver{other_way}"
+        )
 
 
 class Cuda:
-    """The first visible GPU; ``CUDA_VISIBLE_DEVICES`` picks another."""
+    """The first visible GPU; ``CUDA_VISIBLE_DEVICES`` picks another. Messages advise installing ``extra``."""
 
-    def __init__(self) -> None:
+    def __init__(self, extra: str = "cuda") -> None:
         try:
+            from cuda import bindings
             from cuda.bindings import runtime
         except ImportError:
-            raise FlowError("cuda-bindings is not installed; in the checkout, run pip install '.[cuda]'") from None
+            raise FlowError(f"cuda-bindings is not installed; {install_step(extra)}") from None
+        require_driver("cuda-bindings", bindings.__version__, extra)
         self._api = runtime
-        try:
+        # The bindings raise RuntimeError where the driver is absent.
+        with explained("no usable NVIDIA GPU and driver were found", FlowError, RuntimeError):
             properties = self._call("cudaGetDeviceProperties", 0)
-        except (FlowError, RuntimeError) as error:  # The bindings raise the latter where the driver is absent.
-            raise FlowError(f"no usable NVIDIA GPU and driver were found ({error})") from None
+        self.capability = properties.major, properties.minor
         self.name = f"{properties.name.partition(bytes(1))[0].decode()} (SM {properties.major}.{properties.minor})"
+        if self.capability < FIRST_CUDA_13_CARD and not bindings.__version__.startswith("12."):
+            raise FlowError(f"CUDA 13 has dropped the {self.name}; in the checkout, run pip install '.[cuda-cu12]'")
 
     def _call(self, function: str, *arguments: Any) -> Any:
-        """The bindings return a status, then any result."""
-        status, *results = getattr(self._api, function)(*arguments)
+        """The bindings return a status, then the results."""
+        status, result, *_ = getattr(self._api, function)(*arguments)
         if status != self._api.cudaError_t.cudaSuccess:
             raise FlowError(f"{function} failed with {status.name}")
-        return results[0] if results else None
+        return result
 
     def free_bytes(self) -> int:
         return self._call("cudaMemGetInfo")
-
-    def new_stream(self) -> int:
-        return int(self._call("cudaStreamCreateWithFlags", self._api.cudaStreamNonBlocking))
-
-    def destroy_stream(self, stream: int) -> None:
-        self._call("cudaStreamDestroy", stream)
-
-    def wait_for(self, stream: int) -> None:
-        self._call("cudaStreamSynchronize", stream)
-
-    def allocate(self, size_bytes: int, *, on_host: bool) -> int:
-        """Host memory is pinned, without which copies would block."""
-        return int(self._call("cudaMallocHost" if on_host else "cudaMalloc", size_bytes))
-
-    def free(self, address: int, *, on_host: bool) -> None:
-        self._call("cudaFreeHost" if on_host else "cudaFree", address)
-
-    def copy(self, target: int, source: int, size_bytes: int, stream: int) -> None:
-        self._call("cudaMemcpyAsync", target, source, size_bytes, self._api.cudaMemcpyKind.cudaMemcpyDefault, stream)
 
 
 def tiles_that_fit(free_bytes: int, tile_bytes: int) -> int:
@@ -67,28 +95,3 @@ def tiles_that_fit(free_bytes: int, tile_bytes: int) -> int:
             "use --engine cpu"
         )
     return room_bytes // tile_bytes
-
-
-class Buffer:
-    """Memory that is kept between runs, and replaced only to grow."""
-
-    def __init__(self, cuda: Cuda, *, on_host: bool = False) -> None:
-        self._cuda, self._on_host = cuda, on_host
-        self.address = self.size_bytes = 0
-
-    def reserve(self, size_bytes: int) -> int:
-        if size_bytes > self.size_bytes:
-            self.release()
-            self.address, self.size_bytes = self._cuda.allocate(size_bytes, on_host=self._on_host), size_bytes
-        return self.address
-
-    def as_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """A view of host memory."""
-        size_bytes = int(np.prod(shape)) * dtype.itemsize
-        memory = (ctypes.c_byte * size_bytes).from_address(self.reserve(size_bytes))
-        return np.ctypeslib.as_array(memory).view(dtype).reshape(shape)
-
-    def release(self) -> None:
-        if self.size_bytes:
-            address, self.address, self.size_bytes = self.address, 0, 0
-            self._cuda.free(address, on_host=self._on_host)

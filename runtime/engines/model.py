@@ -1,5 +1,6 @@
 """An exported model, and the choice of the engine that runs it."""
 
+import contextlib
 import hashlib
 import threading
 import zipfile
@@ -11,11 +12,11 @@ from typing import Protocol
 from flowinfer.runtime.engines import plans
 from flowinfer.runtime.engines.base import SELF_CHECK_KEY, Engine, SelfCheck
 from flowinfer.runtime.engines.contract import ModelInfo, input_axes
-from flowinfer.runtime.engines.cuda import Cuda
+from flowinfer.runtime.engines.cuda import Cuda, driver_version
 from flowinfer.runtime.engines.onnx_cuda import CudaEngine
 from flowinfer.runtime.engines.onnx_runtime import CpuEngine
-from flowinfer.runtime.engines.tensorrt import TensorRtEngine
-from flowinfer.runtime.errors import FlowError, explained
+from flowinfer.runtime.engines.tensorrt import TensorRtEngine, load_runner
+from flowinfer.runtime.errors import FlowError, explained, first_line
 from flowinfer.runtime.settings import ENGINES, SHIPPED_MODELS
 
 
@@ -52,10 +53,9 @@ class OnnxModel:
         with self._lock:
             if name not in self._engines:
                 try:
-                    self._engines[name] = engine = self._start(name)
-                    self.self_check.require_passed(engine, self.info.half_precision)
-                except (FlowError, OSError) as error:
-                    self._engines[name] = str(error)
+                    self._engines[name] = self._start(name)
+                except Exception as error:  # Drivers and their libraries fail in ways of their own.
+                    self._engines[name] = first_line(error)
         if isinstance(found := self._engines[name], str):
             remedy = "export it again with flow-export" if name == "cpu" else "or use --engine cpu"
             raise FlowError(f"the engine '{name}' is not available for {self.name}: {found}; {remedy}")
@@ -63,24 +63,41 @@ class OnnxModel:
 
     def _start(self, name: str) -> Engine:
         if name == "cpu":
-            return self._cpu
-        cuda = Cuda()
+            return self._checked(self._cpu)
         if name == "cuda":
-            return CudaEngine(self.graph, cuda)
+            return self._checked(CudaEngine(self.graph, Cuda()))
         trt = plans.load_library()
-        return TensorRtEngine(trt, *plans.plan_for(trt, self.graph, self.info, cuda.name, self._plan_path), cuda)
+        cuda = Cuda(plans.extra_of(trt))
+        # What is certain to fail must not wait for a build.
+        plans.require_target(trt, cuda)
+        load_runner(trt)
+        if self._plan_path and (beside := plans.plan_beside(trt, self.graph, cuda.name, self._plan_path)):
+            with contextlib.suppress(Exception):  # It may come from another machine or release; ours takes its place.
+                return self._checked(TensorRtEngine(trt, *beside, cuda))
+        return self._checked(TensorRtEngine(trt, *plans.cached_plan(trt, self.graph, self.info, cuda.name), cuda))
+
+    def _checked(self, engine: Engine) -> Engine:
+        self.self_check.require_passed(engine, self.info.half_precision)
+        return engine
 
 
 def choose_engine(
     model: Model, choice: str, check: Callable[[Engine], object], passed_over: Callable[[str], None]
 ) -> Engine:
-    """The engine ``choice``, or for ``auto`` the fastest that passes the self-check and ``check``."""
-    names = [choice] if choice != "auto" else list(ENGINES) if has_gpu() else ["cpu"]
+    """The engine ``choice``, or for ``auto`` the fastest that passes the self-check and ``check``.
+
+    On a machine with a GPU, even one that cannot be used, ``passed_over`` hears why each faster engine was not taken.
+    """
+    names = [choice]
+    if choice == "auto":
+        names = list(ENGINES) if driver_version() is not None or has_gpu() else ["cpu"]
     for name in names[:-1]:
         try:
             check(engine := model.engine(name))
         except FlowError as error:
             passed_over(str(error))
+        except Exception as error:
+            passed_over(f"the engine '{name}' failed: {first_line(error)}")
         else:
             return engine
     check(engine := model.engine(names[-1]))
@@ -89,9 +106,10 @@ def choose_engine(
 
 @lru_cache
 def has_gpu() -> bool:
+    """Whether CUDA works here."""
     try:
         Cuda()
-    except FlowError:
+    except Exception:
         return False
     return True
 

@@ -1,5 +1,6 @@
 """Real GPU runs:  pytest -m gpu. An engine whose library is not installed is skipped; one that is must work."""
 
+from importlib.metadata import packages_distributions
 from importlib.util import find_spec
 
 import pytest
@@ -15,6 +16,9 @@ from flowinfer.train.recipe import load_recipe
 pytestmark = pytest.mark.gpu
 MODELS = ["default", "clear", "flowmodl", "jssl", "cmag"]
 TOLERANCE_CM_S = 0.005 * 150
+needs_provider = pytest.mark.skipif(
+    "onnxruntime-gpu" not in packages_distributions().get("onnxruntime", []), reason="needs onnxruntime-gpu"
+)
 needs_tensorrt = pytest.mark.skipif(not (find_spec("tensorrt") or find_spec("tensorrt_rtx")), reason="needs TensorRT")
 
 
@@ -25,14 +29,18 @@ def scans():
     return [simulate(matrix=matrix, frames=9, rate=5)[0] for matrix in sizes]
 
 
-@pytest.mark.parametrize("engine", ["cuda", pytest.param("tensorrt", marks=needs_tensorrt), "pytorch-cuda"])
+@pytest.mark.parametrize(
+    "engine",
+    [pytest.param("cuda", marks=needs_provider), pytest.param("tensorrt", marks=needs_tensorrt), "pytorch-cuda"],
+)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_gpu_gives_the_cpus_velocities(name, engine, scans):
     model = TorchModel(name) if engine == "pytorch-cuda" else name
+    on_cpu = TorchModel(name) if engine == "pytorch-cuda" else name
     for scan in scans:
         result = reconstruct(scan, model=model, engine=engine.removeprefix("pytorch-"), unwrap="off")
         assert result.attributes["engine"] == engine
-        assert_same_flow(result, reconstruct(scan, model=name, engine="cpu", unwrap="off"), TOLERANCE_CM_S)
+        assert_same_flow(result, reconstruct(scan, model=on_cpu, engine="cpu", unwrap="off"), TOLERANCE_CM_S)
 
 
 @needs_tensorrt
