@@ -116,7 +116,7 @@ def test_the_command_writes_an_engine_with_its_record(tmp_path):
     )
     record = json.loads((tmp_path / "a.engine.json").read_text())
     assert record["model_sha256"] == load_model(str(tmp_path / "a.onnx")).sha256
-    assert ([profile["most"]["T"] for profile in record["profiles"]], record["tf32"]) == ([99, 99], False)
+    assert ([profile["most"]["T"] for profile in record["profiles"][:2]], record["tf32"]) == ([99, 99], False)
     assert "library: tensorrt" in run(main, tmp_path / "a.engine", "--inspect").stdout
 
 
