@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Generator
+import time
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -23,15 +24,23 @@ def batch_gradients(
     loss_of: Callable[[int, Example], Tensor],
     first: int,
     device: torch.device,
+    waited: Callable[[float], None] = lambda seconds: None,
 ) -> Generator[tuple[int, list[Example], float, list[Tensor]], None, None]:
-    """Each step's number, examples, loss and gradient, from ``first`` on. A gradient that is not finite gives NaN."""
+    """Each step's number, examples, loss and gradient, from ``first`` on. A gradient that is not finite gives NaN.
 
-    def gradient_of(step: int, example: Example) -> tuple[float, list[Tensor]]:
-        loss = loss_of(step, example.to(device))
-        parts = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    ``waited`` hears how long each batch that had to be made kept its step waiting.
+    """
+
+    parameters = list(model.parameters())
+
+    def gradient_of(step: int, example: Example) -> tuple[float, Tensor]:
+        loss = loss_of(step, example)
+        parts = torch.autograd.grad(loss, parameters, materialize_grads=True)
         length = nn.utils.get_total_norm(parts)
+        # As one vector, since on a GPU every operation costs a launch.
+        gradient = torch.cat([part.flatten() for part in parts])
         divisor = length.clamp_min(1) if recipe.clip is True else 1
-        return loss.item() if length.isfinite() else math.nan, [part / divisor for part in parts]
+        return loss.item() if length.isfinite() else math.nan, gradient / divisor
 
     cores = max(1, core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     # Making examples takes a fifth of a step's time on the CPU, but holds a GPU up. One core means no worker at all.
@@ -42,14 +51,23 @@ def batch_gradients(
     torch.set_num_threads(max(1, (cores - workers) // at_once))
     steps = range(first, recipe.steps)
     loader = DataLoader(batches, batch_size=None, sampler=steps, num_workers=workers, worker_init_fn=_leave_group)
+
+    def on_device() -> Iterator[list[Example]]:
+        asked_s = time.perf_counter()
+        for batch in loader:
+            waited(time.perf_counter() - asked_s)
+            yield [example.to(device) for example in batch]
+            asked_s = time.perf_counter()
+
     # Denormal numbers would slow the threads many times over.
     with ThreadPoolExecutor(at_once, initializer=torch.set_flush_denormal, initargs=(True,)) as pool:
-        for step, batch in zip(steps, loader, strict=True):
+        for step, batch in enumerate(on_device(), first):
+            phase = recipe.phase(step)
             losses, gradients = zip(*pool.map(partial(gradient_of, step), batch), strict=True)
             # Supervised and self-supervised examples each make a batch of this size, and their two losses add up.
-            size = recipe.phase(step).batch
-            mean_gradient = [torch.stack(parts).sum(0) / size for parts in zip(*gradients, strict=True)]
-            yield step, batch, sum(losses) / size, mean_gradient
+            parts = (torch.stack(gradients).sum(0) / phase.batch).split([each.numel() for each in parameters])
+            mean_gradient = [part.view(each.shape) for part, each in zip(parts, parameters, strict=True)]
+            yield step, batch, sum(losses) / phase.batch, mean_gradient
 
 
 def _leave_group(worker: int) -> None:

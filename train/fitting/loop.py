@@ -29,11 +29,20 @@ VALIDATION_STREAM = 2**31
 """The validation examples' stream of random numbers, which is no process's rank."""
 
 
-def train(recipe: Recipe, path: Path, report: Callable[[str], None] = print, *, steps: int | None = None) -> None:
+def train(
+    recipe: Recipe,
+    path: Path,
+    report: Callable[[str], None] = print,
+    *,
+    steps: int | None = None,
+    sharers: int = 1,
+    waited: Callable[[float], None] = lambda seconds: None,
+) -> None:
     """Train into the checkpoint ``path``, carrying on from it if it exists. A GPU is used where there is one.
 
     ``steps`` stretches or shrinks the recipe to that many steps in all. Ctrl-C and SIGTERM act once the step under way
-    has been saved.
+    has been saved. Each process of a torchrun draws a whole batch, or its part of one that has so many ``sharers``.
+    ``waited`` hears the seconds that each new batch kept training waiting.
     """
     with process_group() as (rank, device):
         report = report if rank == 0 else lambda line: None
@@ -45,7 +54,7 @@ def train(recipe: Recipe, path: Path, report: Callable[[str], None] = print, *, 
         sources = [*data.supervised, *data.self_supervised]
         experience = Experience(sources, checkpoint.coverage, checkpoint.step, recipe.steps)
         if checkpoint.step < recipe.steps:
-            _fit(checkpoint, data, experience, path, report, rank, device)
+            _fit(checkpoint, data, experience, path, report, rank, device, sharers, waited)
         elif rank == 0:  # The run is ended where it stands.
             save_checkpoint(replace(checkpoint, coverage=experience.coverage()), path)
         data.remove_cache()
@@ -59,6 +68,8 @@ def _fit(
     report: Callable[[str], None],
     rank: int,
     device: torch.device,
+    sharers: int,
+    waited: Callable[[float], None],
 ) -> None:
     """Run the steps that are left. The first process saves and reports."""
     recipe, done = checkpoint.recipe, checkpoint.step
@@ -67,7 +78,9 @@ def _fit(
     optimisation = Optimisation(model, recipe, done, checkpoint.progress)
     examples = _validation_examples(recipe, data)
     validate = partial(_validate, optimisation.result, examples, partial(loss_of, optimisation.result, recipe.steps))
-    batches = Batches(recipe, data.supervised, data.self_supervised, rank)
+    own_phases = [phase.model_copy(update={"batch": max(1, phase.batch // sharers)}) for phase in recipe.phases]
+    own_part = recipe.model_copy(update={"phases": own_phases})
+    batches = Batches(own_part, data.supervised, data.self_supervised, rank)
     if done:
         afresh = "" if "optimisers" in checkpoint.progress else "; it holds only weights, so the optimisers start anew"
         report(f"carrying on from step {done} of {path}{afresh}")
@@ -81,7 +94,7 @@ def _fit(
             if progress:
                 progress.show(0, optimisation.rate_factor(0), first_loss)
         is_asked_to_stop = stack.enter_context(deferred_stop(device))
-        steps = batch_gradients(model, recipe, batches, partial(loss_of, model), done, device)
+        steps = batch_gradients(model, own_part, batches, partial(loss_of, model), done, device, waited)
         for step, batch, loss, gradients in stack.enter_context(closing(steps)):
             experience.note(recipe.phase(step), batch)
             loss, done = optimisation.step(step, loss, gradients), step + 1

@@ -5,6 +5,7 @@
 thread of its own and is clipped before the sum. What remains of its job is the one call in ``mean_over_processes``.
 """
 
+import math
 import os
 import signal
 import threading
@@ -15,17 +16,28 @@ import torch
 from torch import Tensor, distributed
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SHARED_MEMORY = 0.9
+"""The share of a GPU's memory that its processes divide among them. CUDA itself needs the rest."""
 
 
 @contextmanager
 def process_group() -> Iterator[tuple[int, torch.device]]:
-    """This process's rank and device. Under torchrun it joins the others."""
-    has_gpu = torch.cuda.is_available()
-    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if has_gpu else "cpu")
-    if not distributed.is_torchelastic_launched():
-        yield 0, device
+    """This process's rank and device. Under torchrun it joins the others, unless it has done so already.
+
+    Where a machine has more processes than GPUs, they share them, and one's kernels fill the gaps between another's.
+    """
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    device = torch.device(f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % gpus}" if gpus else "cpu")
+    if distributed.is_initialized() or not distributed.is_torchelastic_launched():
+        yield distributed.get_rank() if distributed.is_initialized() else 0, device
         return
-    distributed.init_process_group("nccl" if has_gpu else "gloo", device_id=device if has_gpu else None)
+    sharers = math.ceil(int(os.environ["LOCAL_WORLD_SIZE"]) / gpus) if gpus else 0
+    if gpus:
+        torch.cuda.set_device(device)
+    if sharers > 1:  # Otherwise the memory that one keeps in reserve would be missing for another.
+        torch.cuda.set_per_process_memory_fraction(SHARED_MEMORY / sharers, device)
+    # NCCL refuses two processes on one GPU.
+    distributed.init_process_group("nccl" if sharers == 1 else "gloo", device_id=device if sharers == 1 else None)
     try:
         yield distributed.get_rank(), device
     finally:
@@ -37,8 +49,9 @@ def mean_over_processes(*tensors: Tensor) -> list[Tensor]:
     if not distributed.is_initialized():
         return list(tensors)
     joined = torch.cat([tensor.flatten() for tensor in tensors])
-    distributed.all_reduce(joined)
-    parts = (joined / distributed.get_world_size()).split([tensor.numel() for tensor in tensors])
+    exchanged = joined.cpu() if distributed.get_backend() == "gloo" else joined
+    distributed.all_reduce(exchanged)
+    parts = (exchanged.to(joined.device) / distributed.get_world_size()).split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
