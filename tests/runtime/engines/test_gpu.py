@@ -4,12 +4,14 @@ from importlib.metadata import packages_distributions
 from importlib.util import find_spec
 
 import pytest
+import torch
 from support import assert_same_flow, run, simulate
 
 from flowinfer.export.cli import main as export_main
 from flowinfer.runtime import reconstruct
 from flowinfer.train.checkpoints.checkpoint import load_checkpoint
 from flowinfer.train.checkpoints.torch_engine import TorchModel
+from flowinfer.train.data.batches import Batches, Simulator
 from flowinfer.train.fitting.loop import train
 from flowinfer.train.recipe import load_recipe
 
@@ -57,3 +59,16 @@ def test_a_half_precision_engine(scans, tmp_path):
 def test_training(name, tmp_path):
     train(load_recipe(name, validation_examples=1).shortened(3), tmp_path / "a.pt")
     assert load_checkpoint(tmp_path / "a.pt").step == 3
+
+
+def test_a_gpu_gives_the_cpus_gradient():
+    checkpoint = load_checkpoint("default")
+    recipe, model = checkpoint.recipe, checkpoint.model.train()
+    model.mixed_precision = False
+    (example, *_), gradients = Batches(recipe, [Simulator(recipe.preparation)], [])[0], []
+    for device in map(torch.device, ("cpu", "cuda")):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            loss = model.to(device).loss(example.to(device), recipe.steps)
+            parts = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        gradients.append(torch.cat([part.flatten() for part in parts]).cpu())
+    assert (gradients[1] - gradients[0]).norm() < 0.02 * gradients[0].norm()
