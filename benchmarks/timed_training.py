@@ -1,7 +1,8 @@
 """Train a checkpoint on against the clock, with examples that keep a GPU busy. ``half_hour.py`` runs this in torchrun.
 
 A step of the default model launches thousands of small kernels, and one process cannot launch them as fast as a large
-GPU runs them. So several processes share the card, each with one example of a real scan's size.
+GPU runs them. So several processes share the card, each with one example of a real scan's size, and each example
+serves several steps, as the simulator could not keep up.
 
 Nobody knows a card's pace beforehand. The run therefore grows by one phase at a time, whose length and load come from
 what the last one measured. The checkpoint's recipe thus lists exactly what has run.
@@ -29,6 +30,7 @@ from flowinfer.train.recipe import Phase, Recipe
 
 PEAK_RATE, LAST_RATE = 0.5, 0.01
 """The learning rates rise to the first share of the recipe's, and fall in a line to the second as the time runs out."""
+MAX_USES = 8
 MAX_PLANES = 16
 BUSY = 0.85
 """A GPU that runs kernels for less than this share of the time gets larger examples."""
@@ -42,6 +44,7 @@ class Load:
 
     planes: int
     plane_voxel_frames: int
+    uses: int
     steps_per_s: float = 0
     """This is 0 until the warm-up has measured it."""
     is_settled: bool = False
@@ -50,11 +53,14 @@ class Load:
     def after(self, steps_per_s: float, waiting: float, busy: float, memory: float) -> "Load":
         """Return the next phase's load, from the shares of time spent ``waiting`` for examples and with the GPU
         ``busy``, and from the share of its ``memory`` that a process has needed."""
+        uses = min(MAX_USES, math.ceil(self.uses / max(1 - waiting, 0.5))) if waiting > 0.05 else self.uses
         planes = self.planes
         if self.may_grow and waiting <= 0.05 and busy < BUSY and GROWTH * memory < 0.8:
             planes = min(MAX_PLANES, round(GROWTH * planes))
-        is_settled = planes == self.planes
-        return replace(self, planes=planes, steps_per_s=steps_per_s * self.planes / planes, is_settled=is_settled)
+        is_settled = (uses, planes) == (self.uses, self.planes)
+        return replace(
+            self, planes=planes, uses=uses, steps_per_s=steps_per_s * self.planes / planes, is_settled=is_settled
+        )
 
     def halved(self) -> "Load":
         """Return the load to try after a failure, whose likeliest cause is a lack of memory."""
@@ -72,8 +78,8 @@ class Scale:
     """The length of the phases that try a new load, and of the last, which so can overrun only a little."""
 
 
-FULL = Scale(Load(planes=6, plane_voxel_frames=80_000), warm_up_steps=150, short_phase_s=30)
-SMALL = Scale(Load(planes=3, plane_voxel_frames=1500), warm_up_steps=2, short_phase_s=4)
+FULL = Scale(Load(planes=6, plane_voxel_frames=80_000, uses=3), warm_up_steps=150, short_phase_s=30)
+SMALL = Scale(Load(planes=3, plane_voxel_frames=1500, uses=2), warm_up_steps=2, short_phase_s=4)
 
 
 def as_run(checkpoint: Checkpoint) -> list[Phase]:
@@ -100,7 +106,7 @@ def next_phase(last: Phase, load: Load, scale: Scale, batch: int, now_s: float, 
         final_rate = round(first_rate + (LAST_RATE - first_rate) * length_s / (now_s + later_s), 5)
     sizes = {"readout": load.planes, "voxel_frames": load.planes * load.plane_voxel_frames, "batch": batch}
     schedule = {"steps": steps, "first_rate": first_rate, "final_rate": final_rate, "cosine_part": (0, 1)}
-    return Phase.model_validate(last.model_dump() | sizes | schedule)
+    return Phase.model_validate(last.model_dump() | sizes | schedule | {"uses": load.uses})
 
 
 def train_until(path: Path, scale: Scale, until: float, later_s: float, has_failed: bool) -> None:
@@ -131,7 +137,7 @@ def train_until(path: Path, scale: Scale, until: float, later_s: float, has_fail
                 phase = checkpoint.recipe.phases[-1]
                 on_gpu = f", GPU busy {busy_share:.0%}, memory {memory:.0%}" if busy else ""
                 _say(
-                    f"{steps} steps of {phase.batch} x {phase.voxel_frames} voxel-frames: "
+                    f"{steps} steps of {phase.batch} x {phase.voxel_frames} voxel-frames, used {phase.uses} times: "
                     f"{steps_per_s * phase.batch * phase.voxel_frames / 1e6:.3g} million a second, waiting up to "
                     f"{min(1, waiting):.0%}{on_gpu}"
                 )

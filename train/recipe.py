@@ -44,6 +44,8 @@ class Phase(Variety):
     one_encoding: bool = False
     share_estimated_maps: float = Field(default=0.6, ge=0, le=1)
     batch: int = Field(default=1, ge=1, le=64)
+    uses: int = Field(default=1, ge=1, le=16)
+    """The steps that each example serves, mirrored and reordered anew, where making examples would hold a GPU up."""
     first_rate: float | None = Field(default=None, ge=0, le=1)
     """The share of the learning rates at the phase's start; by default the last phase's ``final_rate``, or 1."""
     final_rate: float = Field(default=0, ge=0, le=1)

@@ -48,9 +48,13 @@ class Learned(Solver):
             "C": min(coils, info.preparation.coils) if info.scaling.startswith("static") else coils,
         }
         self.tiles = self._cut(readout, is_2d=partitions == 1)
-        self._engine = choose_engine(model, engine, self._batch_size, passed_over)
+
+        def check(candidate: Engine) -> None:
+            self._batch_size(candidate)
+            _check_preparation(model, candidate)
+
+        self._engine = choose_engine(model, engine, check, passed_over)
         self.engine, self.batch = self._engine.name, self._batch_size(self._engine)
-        _check_preparation(model, self._engine)
 
     def _cut(self, readout: int, *, is_2d: bool) -> list[Tile]:
         info, plane_bytes = self._info, self._model_plane_bytes()

@@ -10,9 +10,10 @@ from threadpoolctl import threadpool_limits
 
 from flowinfer.runtime.data.records import Remarks, Solution, Topic
 from flowinfer.runtime.data.series import Images, Scan
+from flowinfer.runtime.engines.gpu_engine import GpuError
 from flowinfer.runtime.engines.model import Model, choose_engine, load_model
 from flowinfer.runtime.errors import FlowError
-from flowinfer.runtime.settings import CG_SENSE, ZERO_FILLED, Settings
+from flowinfer.runtime.settings import CG_SENSE, ENGINES, ZERO_FILLED, Settings
 from flowinfer.runtime.solve.learned import Learned
 from flowinfer.runtime.solve.residual import POOR_FIT, relative_residual
 from flowinfer.runtime.solve.solvers import BASELINES, Solver, check_baseline_engine
@@ -46,9 +47,16 @@ class Reconstruct(Step):
         pool.shutdown(wait=False)
 
     def process(self, scan: Scan) -> Iterator[Images]:
-        solver, remarks = _choose_solver(scan, self._model.result(), self.context.settings)
-        with _SOLVING, threadpool_limits(1, user_api="blas"):
-            estimate, fits = solve_scan(scan, solver, self.context.progress or (lambda done, total: None))
+        settings = self.context.settings
+        for attempt in range(1, len(ENGINES) + 1):
+            solver, remarks = _choose_solver(scan, self._model.result(), settings)
+            try:
+                with _SOLVING, threadpool_limits(1, user_api="blas"):
+                    estimate, fits = solve_scan(scan, solver, self.context.progress or (lambda done, total: None))
+                break
+            except GpuError:  # That engine now refuses the scan, so the next choice falls on another.
+                if settings.engine != "auto" or attempt == len(ENGINES):
+                    raise
         residual = relative_residual(fits)
         if residual > POOR_FIT and solver.name != ZERO_FILLED:
             warning = (

@@ -19,7 +19,7 @@ LOAD = FULL.first_load
 
 
 def test_the_load_answers_what_held_the_card_up():
-    assert LOAD.after(8, waiting=0.4, busy=0.5, memory=0.2) == replace(LOAD, steps_per_s=8, is_settled=True)
+    assert LOAD.after(8, waiting=0.4, busy=0.5, memory=0.2) == replace(LOAD, uses=5, steps_per_s=8)
     assert LOAD.after(9, waiting=0, busy=0.5, memory=0.2) == replace(LOAD, planes=9, steps_per_s=6)
     for busy, memory in ((0.95, 0.2), (0.5, 0.6)):
         assert LOAD.after(8, 0, busy, memory) == replace(LOAD, steps_per_s=8, is_settled=True)
@@ -44,7 +44,7 @@ def test_the_phases_fill_the_time_and_end_at_the_last_rate(pace, error):
 
 def test_a_stopped_run_ships_with_the_recipe_of_what_ran(tmp_path):
     origin = load_checkpoint("default")
-    phases = [*origin.recipe.phases, Phase(steps=100, batch=4, first_rate=0.5, final_rate=0.1)]
+    phases = [*origin.recipe.phases, Phase(steps=100, uses=3, batch=4, first_rate=0.5, final_rate=0.1)]
     recipe = origin.recipe.model_copy(update={"phases": phases, "validation_examples": 0})
     coverage = origin.coverage.model_copy(update={"trained_on": f"simulation, {recipe.steps} steps"})
     save_checkpoint(replace(origin, recipe=recipe, step=origin.step + 25, coverage=coverage), tmp_path / "run.pt")
@@ -53,7 +53,7 @@ def test_a_stopped_run_ships_with_the_recipe_of_what_ran(tmp_path):
     assert shipped.recipe == load_recipe(str(tmp_path / "default.toml"))
     *earlier, last = shipped.recipe.phases
     assert shipped.recipe.model_copy(update={"phases": earlier}) == origin.recipe
-    assert (last.steps, last.batch, last.final_rate) == (25, 4, pytest.approx(0.4))
+    assert (last.steps, last.uses, last.batch, last.final_rate) == (25, 3, 4, pytest.approx(0.4))
     assert shipped.info().trained_on == f"simulation, {origin.step + 25} steps"
 
 

@@ -7,14 +7,19 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from flowinfer.runtime.system.machine import core_count
 from flowinfer.train.data.batches import Batches
+from flowinfer.train.fitting.reuse import reused, source_steps, varied
 from flowinfer.train.recipe import Recipe
 from flowinfer.train.unrolling.example import Example
+
+VARIATION_STREAM = 2**31 + 1
+"""The stream of random numbers that varies reused examples, which is no process's rank."""
 
 
 def batch_gradients(
@@ -49,8 +54,9 @@ def batch_gradients(
     is_serial = device.type == "cuda" or bool(list(model.buffers()))
     at_once = 1 if is_serial else min(cores, max(phase.batch for phase in recipe.phases))
     torch.set_num_threads(max(1, (cores - workers) // at_once))
-    steps = range(first, recipe.steps)
-    loader = DataLoader(batches, batch_size=None, sampler=steps, num_workers=workers, worker_init_fn=_leave_group)
+    sources = source_steps(recipe, first)
+    made = list(dict.fromkeys(sources))
+    loader = DataLoader(batches, batch_size=None, sampler=made, num_workers=workers, worker_init_fn=_leave_group)
 
     def on_device() -> Iterator[list[Example]]:
         asked_s = time.perf_counter()
@@ -61,8 +67,11 @@ def batch_gradients(
 
     # Denormal numbers would slow the threads many times over.
     with ThreadPoolExecutor(at_once, initializer=torch.set_flush_denormal, initargs=(True,)) as pool:
-        for step, batch in enumerate(on_device(), first):
+        for step, batch in enumerate(reused(sources, on_device()), first):
             phase = recipe.phase(step)
+            if phase.uses > 1:
+                rng = np.random.default_rng([recipe.seed, step, VARIATION_STREAM])
+                batch = [varied(example, rng) for example in batch]
             losses, gradients = zip(*pool.map(partial(gradient_of, step), batch), strict=True)
             # Supervised and self-supervised examples each make a batch of this size, and their two losses add up.
             parts = (torch.stack(gradients).sum(0) / phase.batch).split([each.numel() for each in parameters])

@@ -3,6 +3,7 @@
 from importlib.metadata import packages_distributions
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 import torch
 from support import assert_same_flow, run, simulate
@@ -13,6 +14,7 @@ from flowinfer.train.checkpoints.checkpoint import load_checkpoint
 from flowinfer.train.checkpoints.torch_engine import TorchModel
 from flowinfer.train.data.batches import Batches, Simulator
 from flowinfer.train.fitting.loop import train
+from flowinfer.train.fitting.reuse import varied
 from flowinfer.train.recipe import load_recipe
 
 pytestmark = pytest.mark.gpu
@@ -61,14 +63,14 @@ def test_training(name, tmp_path):
     assert load_checkpoint(tmp_path / "a.pt").step == 3
 
 
-def test_a_gpu_gives_the_cpus_gradient():
+def test_a_gpu_gives_the_cpus_gradient_for_a_varied_example():
     checkpoint = load_checkpoint("default")
     recipe, model = checkpoint.recipe, checkpoint.model.train()
     model.mixed_precision = False
     (example, *_), gradients = Batches(recipe, [Simulator(recipe.preparation)], [])[0], []
     for device in map(torch.device, ("cpu", "cuda")):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            loss = model.to(device).loss(example.to(device), recipe.steps)
+            loss = model.to(device).loss(varied(example.to(device), np.random.default_rng(0)), recipe.steps)
             parts = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
         gradients.append(torch.cat([part.flatten() for part in parts]).cpu())
     assert (gradients[1] - gradients[0]).norm() < 0.02 * gradients[0].norm()

@@ -265,6 +265,16 @@ def test_a_size_that_failed_is_passed_over_for_a_while(fault, reason, fake, scan
     assert reconstruct(scan, model=model).attributes["engine"] == "tensorrt"
 
 
+def test_auto_hands_a_scan_on_when_its_engine_fails_midway(fake, scan, result):
+    model = fake.model()
+    reconstruct(scan, model=model)
+    fake.works = False
+    handed_on = reconstruct(scan, model=model)
+    assert handed_on.attributes["engine"] == "cpu"
+    assert "failed on a scan of this size" in handed_on.attributes["notes"][0]
+    assert_same_flow(handed_on, result, 0.05)
+
+
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0), (10, 0)])
 def test_a_card_without_a_target_is_refused_before_a_build(capability, fake):
     fake.cuda.capability = capability
