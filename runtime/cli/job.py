@@ -58,6 +58,10 @@ class Job:
 
     def solve(self, progress: "Progress | None" = None) -> list["Result"]:
         with importing():
+            from flowinfer.runtime.engines.model import preload_model
+            from flowinfer.runtime.settings.merging import merge_settings
+
+            preload_model(merge_settings(self.choices, self.chain.settings if self.chain else Settings()).model)
             from flowinfer.runtime.chain import Chain, trace_of
             from flowinfer.runtime.readers.sources import open_scan
 

@@ -120,7 +120,20 @@ def load_model(name: str) -> OnnxModel:
     path = Path(name) if is_file else SHIPPED_MODELS / f"{name}.onnx"
     with explained(f"cannot read the model {path.name}", OSError):
         graph = path.read_bytes()
-    return _loaded(graph, path.name if is_file else name, path.absolute().with_suffix(".engine"))
+    with _LOADING:
+        return _loaded(graph, path.name if is_file else name, path.absolute().with_suffix(".engine"))
+
+
+def preload_model(name: object) -> None:
+    """Begin to load the model of a setting on another core. Whoever needs it later hears of any error."""
+
+    def load(name: str) -> None:
+        with contextlib.suppress(FlowError):
+            load_model(name)
+
+    if isinstance(name, str):
+        threading.Thread(target=load, args=(name,)).start()
 
 
 _loaded = lru_cache(maxsize=8)(OnnxModel)
+_LOADING = threading.Lock()

@@ -3,7 +3,6 @@
 import math
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -11,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from flowinfer.runtime.data.records import Remarks, Solution, Topic
 from flowinfer.runtime.data.series import Images, Scan
 from flowinfer.runtime.engines.gpu_engine import GpuError
-from flowinfer.runtime.engines.model import Model, choose_engine, load_model
+from flowinfer.runtime.engines.model import Model, choose_engine, load_model, preload_model
 from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.settings import CG_SENSE, ENGINES, ZERO_FILLED, Settings
 from flowinfer.runtime.solve.learned import Learned
@@ -41,15 +40,12 @@ class Reconstruct(Step):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        # The model loads while the readouts arrive.
-        pool = ThreadPoolExecutor(1)
-        self._model = pool.submit(_model, context.settings)
-        pool.shutdown(wait=False)
+        preload_model(context.settings.model)  # While the readouts arrive.
 
     def process(self, scan: Scan) -> Iterator[Images]:
         settings = self.context.settings
         for attempt in range(1, len(ENGINES) + 1):
-            solver, remarks = _choose_solver(scan, self._model.result(), settings)
+            solver, remarks = _choose_solver(scan, settings)
             try:
                 with _SOLVING, threadpool_limits(1, user_api="blas"):
                     estimate, fits = solve_scan(scan, solver, self.context.progress or (lambda done, total: None))
@@ -81,12 +77,12 @@ class Reconstruct(Step):
         yield Images(images, scan.acquired, solution, scan.remarks + remarks, estimate.error_rad)
 
 
-def _choose_solver(scan: Scan, model: Model | None, settings: Settings) -> tuple[Solver, Remarks]:
+def _choose_solver(scan: Scan, settings: Settings) -> tuple[Solver, Remarks]:
     """Return the solver that the settings name, or CG-SENSE where the model says that it does not suit the scan."""
     sampling, name = scan.sampling, settings.model
     notes: list[str] = []
     _, coils, readout = scan.samples.shape
-    if model:
+    if model := _model(settings):
         reason = model.info.unsuited_because(sampling)
         if not (reason and model.info.falls_back):
             solver = Learned(sampling, readout, coils, model, settings.engine, notes.append)
