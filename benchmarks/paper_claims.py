@@ -1,96 +1,120 @@
-"""Each paper's central claim at small scale:  python benchmarks/paper_claims.py FOLDER [CLAIM ...]
+"""The papers' claims at a small scale:  python benchmarks/paper_claims.py FOLDER [--only NAME] [--steps N]
 
-Twins train into FOLDER from one seed, differ in one thing, and are scored on the aorta phantom, which neither has seen.
+Both models of a pair train from scratch, for equally many steps and from each of three seeds. A seed fixes the examples
+and the first weights. They are scored on the aorta phantom. The same command carries on after an interruption.
 """
 
-import sys
+import json
+from contextlib import chdir
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
+import click
 import numpy as np
+from claims import CLAIMS, LABELLED, MODELS, OTHER_SITE, SLAB, UNLABELLED, Claim, Trial
+from scipy import stats
 
 from flowinfer.runtime.data.readouts import RawScan
 from flowinfer.runtime.readers.mrd_hdf5 import write_hdf5
+from flowinfer.runtime.system.atomic import atomic_path
 from flowinfer.train.checkpoints.torch_engine import TorchModel
 from flowinfer.train.evaluation.cases import ScoredCase
 from flowinfer.train.fitting.loop import train
-from flowinfer.train.recipe import Recipe, load_recipe
-from flowinfer.train.simulation.aorta_scan import Truth, simulate_scan, standard_geometry
+from flowinfer.train.simulation.aorta_scan import simulate_scan, standard_geometry
 from flowinfer.train.simulation.protocol import Pattern, Protocol
+from flowinfer.train.simulation.truth import Truth
 
-SLAB = Protocol(matrix=(6, 64, 20), frames=16, pattern=Pattern.FULL, rate=1)
-SLICE = Protocol(matrix=(64, 96, 1), frames=24, encodings=2, pattern=Pattern.FULL, rate=1)
-SHIFTED = replace(SLAB, snr=5, coils=4)
-"""Noisier, and with fewer coils, than nearly all of training."""
-
-
-def changed(recipe: Recipe, **tables: dict) -> Recipe:
-    return recipe.model_copy(update={name: getattr(recipe, name) | table for name, table in tables.items()})
+SCORED_SEEDS, LABELLED_SEEDS, UNLABELLED_SEEDS = (0, 1), (10, 11), (20, 21, 22)
+"""Phantoms of different seeds have the same aorta, but other coils, texture and noise."""
+CONFIDENCE = 0.95
 
 
 def simulate(protocol: Protocol, seed: int) -> tuple[RawScan, Truth]:
     return simulate_scan(replace(protocol, seed=seed), standard_geometry(protocol.matrix, thin=True))
 
 
-def compare(folder: Path, twins: dict[str, Recipe], protocol: Protocol, rates: list[float], pattern: Pattern) -> None:
-    simulated = [simulate(protocol, seed) for seed in (0, 1)]
-    cases = [ScoredCase.of("phantom", scan, truth.maps, truth.images, truth.roi) for scan, truth in simulated]
-    for name, recipe in twins.items():
-        train(recipe.model_copy(update={"validation_examples": 0}), folder / f"{name}.pt", lambda line: None)
-        model = TorchModel(folder / f"{name}.pt")
-        for rate in rates:
-            scores = [case.score(scan, model)[1] for case in cases for _, scan in case.undersampled([rate], pattern, 0)]
-            means = (f"{key} {np.mean([each[key] for each in scores]):.3f}" for key in ("RelErr", "AngErr", "PSNR"))
-            print(f"{name}, R = {rate}:", ", ".join(means), flush=True)
+def write_training_scans() -> None:
+    undersampled = replace(OTHER_SITE, pattern=Pattern.KT_GAUSSIAN, rate=20)
+    for folder, protocol, seeds in ((LABELLED, SLAB, LABELLED_SEEDS), (UNLABELLED, undersampled, UNLABELLED_SEEDS)):
+        Path(folder).mkdir(exist_ok=True)
+        for seed in seeds:
+            if not (path := Path(folder, f"{seed}.h5")).exists():
+                with atomic_path(path) as partial:
+                    write_hdf5(simulate(protocol, seed)[0], partial)
 
 
-def flowmodl(folder: Path) -> None:
-    recipe = load_recipe("flowmodl").shortened(400)
-    twins = {
-        "flowmodl": recipe,
-        "flowmodl-unconditioned": changed(recipe, architecture={"conditioned": False}),
-        "flowmodl-image-loss": changed(recipe, loss={"velocity": 0, "relative": 0, "angle": 0}),
-    }
-    compare(folder, twins, SLAB, [10, 50], Pattern.KT_GAUSSIAN)
+@cache
+def cases(protocol: Protocol) -> list[ScoredCase]:
+    simulated = [simulate(protocol, seed) for seed in SCORED_SEEDS]
+    return [ScoredCase.of("phantom", scan, truth.maps, truth.images, truth.roi) for scan, truth in simulated]
 
 
-def shifted_scans(folder: Path) -> list[str]:
-    """A site's own undersampled scans; those that are scored have other coils, texture and noise."""
-    scans = [str(folder / f"shifted-{seed}.h5") for seed in (10, 11, 12)]
-    for seed, path in enumerate(scans, 10):
-        write_hdf5(simulate(replace(SHIFTED, pattern=Pattern.KT_GAUSSIAN, rate=20), seed)[0], Path(path))
-    return scans
+def mean_score(name: str, trial: Trial, seed: int, steps: int) -> float:
+    """Train and score a model, as far as that has not been done. Runs of different lengths are kept apart."""
+    stem = f"{name}-{steps}-steps-seed-{seed}" if name in MODELS else name
+    if name in MODELS:
+        recipe = MODELS[name].model_copy(update={"seed": seed}).shortened(steps)
+        train(recipe, Path(f"{stem}.pt"), lambda line: click.echo(f"{stem}: {line}", err=True))
+    record = Path(f"{stem}.json")
+    known = json.loads(record.read_text()) if record.exists() else {}
+    keys = {rate: repr(replace(trial, rates=(rate,))) for rate in trial.rates}
+    for rate, key in keys.items():
+        if key not in known:
+            model = TorchModel(f"{stem}.pt") if name in MODELS else name
+            scans = [(case, case.undersampled([rate], trial.pattern, 0)[0][1]) for case in cases(trial.protocol)]
+            known[key] = float(np.mean([case.score(scan, model).scores[trial.score] for case, scan in scans]))
+            with atomic_path(record) as partial:
+                partial.write_text(json.dumps(known))
+    return float(np.mean([known[key] for key in keys.values()]))
 
 
-def default(folder: Path) -> None:
-    recipe = load_recipe("self-supervised").shortened(100)
-    twins = {
-        "default-supervised": recipe,
-        "default-joint": recipe.model_copy(update={"self_supervised_data": shifted_scans(folder)}),
-    }
-    compare(folder, twins, SHIFTED, [20], Pattern.KT_GAUSSIAN)
+def outcome(gains: np.ndarray) -> str:
+    """Judge the gain of each seed's pair by Student's interval for their mean."""
+    margin = stats.t.ppf((1 + CONFIDENCE) / 2, len(gains) - 1) * stats.sem(gains)
+    verdict = "Better" if gains.mean() > margin else "Worse" if gains.mean() < -margin else "Cannot tell"
+    return f"{verdict}: {gains.mean():+.3f} ± {margin:.3f}"
 
 
-def jssl(folder: Path) -> None:
-    scans = shifted_scans(folder)
-    recipe = load_recipe("jssl", start_from="jssl", seed=1, learning_rate=5e-4, matrix_learning_rate=3e-3).shortened(60)
-    joint = load_recipe("jssl-paper").self_supervision
-    twins = {
-        "jssl-supervised": recipe.model_copy(update={"self_supervised_data": []}),
-        "jssl-joint": recipe.model_copy(update={"self_supervised_data": scans, "self_supervision": joint}),
-    }
-    compare(folder, twins, SHIFTED, [20], Pattern.KT_GAUSSIAN)
+def table_row(claim: Claim, seeds: int, steps: int) -> str:
+    trial = claim.trial
+    ours, other = (
+        np.array([mean_score(name, trial, seed, steps) for seed in range(seeds)]) for name in (claim.ours, claim.other)
+    )
+    cells = [
+        f"`{claim.ours}`",
+        f"`{claim.other}`",
+        f"{trial.score}, R = {', '.join(map(str, trial.rates))}",
+        *(f"{each.mean():.3f} ({each.min():.3f} to {each.max():.3f})" for each in (ours, other)),
+        outcome(ours - other if trial.score == "PSNR" else other - ours),
+        "{} against {}".format(*claim.published) if claim.published else "",
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
-def cmag(folder: Path) -> None:
-    """From zero filling, as in the paper: a time-averaged start would hand the baseline the neighbours' data too."""
-    recipe = load_recipe("cmag", scaling="peak").shortened(300)
-    twins = {"cmag": recipe, "cmag-no-magnitude": changed(recipe, architecture={"magnitudes": "none"})}
-    compare(folder, twins, SLICE, [8], Pattern.INTERLEAVED)
+@click.command(help=__doc__)
+@click.argument("folder", type=Path)
+@click.option(
+    "--only",
+    multiple=True,
+    type=click.Choice(sorted({name for claim in CLAIMS for name in (claim.paper, claim.other)})),
+    metavar="NAME",
+    help="A paper, such as cmag, or the second model of a pair, such as cmag-polyak. May be repeated.",
+)
+@click.option("--steps", type=click.IntRange(1), default=300, show_default=True)
+@click.option("--seeds", type=click.IntRange(2), default=3, show_default=True)
+def main(folder: Path, only: tuple[str, ...], steps: int, seeds: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with chdir(folder):  # The recipes name their scans from here, so that the folder can be moved.
+        write_training_scans()
+        print(
+            "| Model | Against | Score | Its mean and range | The other's | Gain, with its 95% interval | Published |"
+        )
+        print("|---|---|---|---|---|---|---|")
+        for claim in CLAIMS:
+            if not only or {claim.paper, claim.other} & set(only):
+                print(table_row(claim, seeds, steps), flush=True)
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
-    claims = {"flowmodl": flowmodl, "jssl": jssl, "cmag": cmag, "default": default}
-    for claim in sys.argv[2:] or claims:
-        claims[claim](Path(sys.argv[1]))
+    main()
