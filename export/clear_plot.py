@@ -16,7 +16,7 @@ from flowinfer.runtime.system.atomic import atomic_path
 from flowinfer.train.checkpoints.checkpoint import load_checkpoint
 from flowinfer.train.checkpoints.torch_engine import TorchModel
 from flowinfer.train.data.batches import make_example
-from flowinfer.train.layers.experts import FILTERS, RESPONSE_SIZE, Branch
+from flowinfer.train.layers.experts import RESPONSE_SIZE, Branch
 from flowinfer.train.models import clear
 from flowinfer.train.simulation.aorta_scan import simulate_scan, standard_geometry
 from flowinfer.train.simulation.patterns import sampling_mask
@@ -64,7 +64,7 @@ def _draw_regulariser(figure: SubFigure, model: clear.Model) -> None:
         title = f"filters over {axes}: {axes[0]} down, {axes[1]} across; real, then imaginary"
         filters.set(title=title, xticks=[], yticks=[])
         for panel, rate in zip(potentials, RATES, strict=True):
-            curves = branch.potential(sizes.expand(FILTERS, 1, -1), torch.tensor([float(rate)]))
+            curves = branch.potential(sizes.expand(branch.filters, 1, -1), torch.tensor([float(rate)]))
             panel.plot(sizes, curves[:, 0].T, linewidth=0.8)
             panel.set(title=f"potentials, R = {rate}", xlabel="|W x|")
 

@@ -19,7 +19,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from flowinfer.train.layers.branches import BRANCHES, fold, unfold
-from flowinfer.train.layers.experts import FILTERS, Branch, Spline
+from flowinfer.train.layers.experts import Branch, Spline
 from flowinfer.train.unrolling.example import Example
 from flowinfer.train.unrolling.losses import weighted_mean
 from flowinfer.train.unrolling.method import Method
@@ -31,6 +31,7 @@ PER_IMAGE = (1, 3, 4, 5)
 """The axes of one tile's encoding, which is a problem of its own."""
 MAX_CONJUGACY = 2.0
 """At most this multiple of the last direction is kept, so that one odd gradient cannot steer many steps."""
+ONE_LAYER_FIRST_STRENGTH = 3.0
 
 
 class Model(Method):
@@ -46,17 +47,28 @@ class Model(Method):
         max_beta: Annotated[float, Field(gt=1)] = 1e4,
         spline: Spline = "linear",
         as_released: bool = False,
+        one_layer: bool = False,
+        unrolled: bool = False,
     ) -> None:
         """Training solves by nmAPG to ``tolerance``, or more cheaply by ``training_iterations`` of the exported form.
 
         A low ``max_beta`` keeps f well conditioned, so that few ``iterations`` reach its minimum. The paper's
         ``spline`` in 1 / R is linear. ``as_released`` follows the authors' code, not their paper, in that spline, the
         norm of W and the range of beta.
+
+        With ``one_layer``, W is four filters of 3 x 3 x 3 taps, at a twentieth of the cost. If ``unrolled``, training
+        differentiates through all ``iterations``. The paper's one step cannot see that sharp potentials slow the
+        solver, and so drives beta to its cap.
         """
         super().__init__()
         self.iterations, self.training_iterations, self.tolerance = iterations, training_iterations, tolerance
-        self.strength = nn.Parameter(torch.zeros(()))
-        self.branches = nn.ModuleDict({name: Branch(max_beta, spline, as_released) for name in BRANCHES})
+        self.unrolled = unrolled
+        if one_layer:
+            self.readout_halo, self.bytes_per_voxel_frame = 2, 1200
+        self.strength = nn.Parameter(torch.tensor(ONE_LAYER_FIRST_STRENGTH if one_layer else 0.0))
+        self.branches = nn.ModuleDict(
+            {name: Branch(max_beta, spline, as_released, name, one_layer) for name in BRANCHES}
+        )
 
     def solve(self, problem: Problem) -> Tensor:
         return Objective(self, problem).descend(self.iterations)
@@ -83,6 +95,8 @@ class Model(Method):
 
     def solve_for_training(self, problem: Problem, example: Example) -> Tensor:
         """Jacobian-free backpropagation: only one step from the solution carries gradients."""
+        if self.unrolled:
+            return self.solve(problem)
         with torch.no_grad():
             if self.training_iterations is None:
                 images, lipschitz = self.solve_by_nmapg(problem)
@@ -97,24 +111,26 @@ class Model(Method):
 
 
 class Objective:
-    """The objective f of one problem. Responses ``W_b x`` are ``(N D, 2 FILTERS, H, W)``."""
+    """The objective f of one problem. Responses ``W_b x`` are ``(N D, 2 filters, H, W)``."""
 
     def __init__(self, model: Model, problem: Problem) -> None:
         self._problem, self._weight = problem, model.strength.sigmoid() / len(BRANCHES)
         self._branches: list[Branch] = list(model.branches.values())  # type: ignore[arg-type]
-        self._layers = [branch.layers() for branch in self._branches]
+        self._layers = [branch.layers(through_norm=model.unrolled) for branch in self._branches]
         self._thresholds = [1 / branch.alpha(problem.rate) for branch in self._branches]
 
     def _responses(self, images: Tensor) -> list[Tensor]:
-        volumes = self._problem.as_volumes(images)
-        return [
-            third.stacked(second.forward(first.forward(fold(volumes, name))))
-            for name, (first, second, third) in zip(BRANCHES, self._layers, strict=True)
-        ]
+        volumes, responses = self._problem.as_volumes(images), []
+        for name, (*first_layers, last) in zip(BRANCHES, self._layers, strict=True):
+            values = fold(volumes, name)
+            for layer in first_layers:
+                values = layer.forward(values)
+            responses.append(last.stacked(values))
+        return responses
 
     @staticmethod
     def _squares(response: Tensor) -> Tensor:
-        real, imag = (response * response).split(FILTERS, 1)
+        real, imag = (response * response).chunk(2, 1)
         return real + imag
 
     def _curvatures(self, responses: list[Tensor]) -> list[Tensor]:

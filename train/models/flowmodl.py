@@ -16,20 +16,26 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, softplus
 from torch.utils.checkpoint import checkpoint
 
+from flowinfer.runtime.errors import FlowError
 from flowinfer.train.layers.padding import edge_padded
 from flowinfer.train.layers.precision import mixed_precision
+from flowinfer.train.layers.steered_denoiser import CHANNELS, ENCODINGS, SteeredDenoiser
 from flowinfer.train.unrolling.example import Example
-from flowinfer.train.unrolling.losses import cosine_distance, flow_phase, length, weighted_mean
+from flowinfer.train.unrolling.losses import cosine_distance, flow_loss, flow_phase, length, weighted_mean
 from flowinfer.train.unrolling.method import Method
 from flowinfer.train.unrolling.operators import Problem, conjugate_gradients, padded_encodings
 
-ENCODINGS = 4
-CHANNELS = 2 * ENCODINGS
+PER_TILE = (1, 2, 3, 4, 5)
+"""The inner products of CG run over all encodings, frames and voxels."""
 # These are the authors' values.
 FIRST_LAMBDA = 0.05
 OUTSIDE_ROI_WEIGHT = 0.1
 LOG_RATE_CENTRE, LOG_RATE_SPREAD = math.log(30), math.log(5) / 2
 """The denoiser is told ln R, less this centre and over this spread, which suits R from 10 to 50."""
+FLOW_DETAIL = 0.25
+"""This is the ``detail`` of the default model's loss, where that is added."""
+NEGLIGIBLE_WEIGHT = 1e-2
+"""A cascade's loss is left out once its weight has decayed below this."""
 
 
 class Model(Method):
@@ -45,50 +51,78 @@ class Model(Method):
         cg_steps: PositiveInt = 10,
         conditioned: bool = True,
         modl: bool = False,
+        steered: bool = False,
         mixed_precision: bool = False,
         checkpointing: bool = False,
     ) -> None:
-        """``modl`` shares one spatial denoiser among the cascades. The last two act in training only.
+        """``modl`` shares one spatial denoiser among the cascades. A ``steered`` denoiser is ours, and learns far
+        sooner than the paper's. The last two act in training only.
 
         A seed gives the same other weights whether or not the model is ``conditioned`` on R.
         """
         super().__init__()
+        if modl and steered:
+            raise FlowError("MoDL has a denoiser of its own, so it cannot be steered")
         self.count, self.cg_steps, self.modl = cascades, cg_steps, modl
         self.mixed_precision, self.checkpointing = mixed_precision, checkpointing
-        self.bytes_per_voxel_frame = 2500 + 24 * width
+        self.bytes_per_voxel_frame = 2500 + (6 if steered else 24) * width
+        denoiser = _Steered if steered else _Denoiser
         self.cascades = nn.ModuleList(
             [_Cascade(_SpatialDenoiser(width), conditioned=False)]
             if modl
-            else (_Cascade(_Denoiser(width, blocks, conditioned), conditioned) for _ in range(cascades))
+            else (_Cascade(denoiser(width, blocks, conditioned), conditioned) for _ in range(cascades))
         )
 
     def solve(self, problem: Problem) -> Tensor:
         return list(self._iterates(problem))[-1]
 
     def _iterates(self, problem: Problem) -> Iterator[Tensor]:
-        images = problem.first_images()
+        images, denoised, features = problem.first_images(), problem.start, None
         for number in range(self.count):
-            arguments = (self.cascades[0 if self.modl else number], images, problem)
+            arguments = (self.cascades[0 if self.modl else number], images, denoised, features, problem)
             if self.checkpointing and self.training:
-                images = checkpoint(self._advance, *arguments, use_reentrant=False)
+                images, denoised, features = checkpoint(self._advance, *arguments, use_reentrant=False)
             else:
-                images = self._advance(*arguments)
+                images, denoised, features = self._advance(*arguments)
             yield images
 
-    def _advance(self, cascade: Any, images: Tensor, problem: Problem) -> Tensor:
-        volumes = problem.as_volumes(padded_encodings(images - problem.start, ENCODINGS)).transpose(2, 3)
-        with mixed_precision(images, self.mixed_precision and self.training):
-            change = cascade.denoiser(volumes.flatten(2, 3), problem.rate)
-        change = change.float().reshape(volumes.shape).transpose(2, 3)[:, :, : images.shape[2]]
+    def _advance(
+        self, cascade: Any, images: Tensor, denoised: Tensor, features: Tensor | None, problem: Problem
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the new images, what the denoiser made of the old ones, and its features if it hands them on."""
+        denoiser, motion = cascade.denoiser, problem.as_volumes(images - problem.start)
+        precision = mixed_precision(images, self.mixed_precision and self.training)
+        if isinstance(denoiser, _Steered):
+            step, film = problem.as_volumes(images - denoised), denoiser.film(problem.rate)
+            seen = [padded_encodings(each, ENCODINGS) for each in (motion, step, problem.as_volumes(problem.start))]
+            with precision:
+                features = denoiser.features(seen, features, film)
+                outputs = denoiser.outputs(features)
+            change = denoiser.change(outputs.float(), motion, step)
+        else:
+            volumes = padded_encodings(motion, ENCODINGS).transpose(2, 3)
+            with precision:
+                change = denoiser(volumes.flatten(2, 3), problem.rate)
+            change = change.float().reshape(volumes.shape).transpose(2, 3)[:, :, : images.shape[2]]
         denoised = images + change.flatten(4, 5)
-        weight = cascade.weight(problem.rate)
-        return conjugate_gradients(
-            lambda direction: problem.sense.normal(direction) + weight * direction,
-            denoised,
-            -problem.gradient(denoised),
-            self.cg_steps,
-            (1, 2, 3, 4, 5),
-        )
+        return self._consistent(denoised, cascade.weight(problem.rate), problem), denoised, features
+
+    def _consistent(self, denoised: Tensor, weight: Tensor, problem: Problem) -> Tensor:
+        """Take the CG steps from the ``denoised`` images."""
+        sense, descent = problem.sense, -problem.gradient(denoised)
+        if self.cg_steps > 1:
+            return conjugate_gradients(
+                lambda direction: sense.normal(direction) + weight * direction,
+                denoised,
+                descent,
+                self.cg_steps,
+                PER_TILE,
+            )
+        # A single step needs no adjoint. Its curvature hardly depends on the weights, so no gradient is spent on it.
+        direction = descent.detach()
+        energy = direction.square().sum(PER_TILE).clamp_min(1e-12)
+        curvature = sense.energy(sense.forward(direction)).sum(1) / energy
+        return denoised + descent / (curvature + weight).reshape(-1, 1, 1, 1, 1, 1)
 
     def loss(
         self,
@@ -102,12 +136,22 @@ class Model(Method):
         angle_from_step: NonNegativeInt = 0,
         ramp_steps: PositiveInt = 1,
         depth_decay: NonNegativeFloat = 1e-4,
+        flow: NonNegativeFloat = 0,
     ) -> Tensor:
-        """Every cascade is supervised, the earlier ones less as training goes on. MoDL has the mean squared error."""
-        problem, target, roi = Problem(**example.inputs), example.target, example.roi
-        iterates = [problem.as_complex(images) for images in self._iterates(problem)]
+        """Every cascade is supervised, the earlier ones less as training goes on. MoDL has the mean squared error.
+
+        ``flow`` weighs the default model's loss on the last cascade, which the paper does not have.
+        """
+        problem, target, roi = self.problem_of(example), example.target, example.roi
+        weights = [math.exp(-depth_decay * step * back) for back in reversed(range(self.count))]
+        iterates = [
+            (weight, problem.as_complex(images))
+            for weight, images in zip(weights, self._iterates(problem), strict=True)
+            if weight >= NEGLIGIBLE_WEIGHT
+        ]
+        last = iterates[-1][1]
         if self.modl:
-            return (iterates[-1] - target).abs().square().mean()
+            return (last - target).abs().square().mean()
 
         def ramp(start: int) -> float:
             return min(max((step + 1 - start) / ramp_steps, 0), 1)
@@ -126,9 +170,8 @@ class Model(Method):
             loss = loss + velocity * weighted_mean((found - true).abs(), roi) + relative * (speed_error + 1e-8).sqrt()
             return loss + angle * weighted_mean(cosine_distance(found, true, 1e-8), roi)
 
-        return torch.stack(
-            [math.exp(-depth_decay * step * back) * term(images) for back, images in enumerate(iterates[::-1])]
-        ).sum()
+        loss = torch.stack([weight * term(images) for weight, images in iterates]).sum()
+        return loss + flow * flow_loss(last, target, example.vessels, FLOW_DETAIL) if flow else loss
 
 
 def _conditioning(hidden: int, outputs: int, is_wanted: bool) -> nn.Sequential | None:
@@ -181,10 +224,7 @@ class _Denoiser(nn.Module):
         self.cond_mlp = _conditioning(16, 2 * width, conditioned)
 
     def forward(self, volumes: Tensor, rate: Tensor) -> Tensor:
-        gain, offset = 1.0, 0.0
-        if self.cond_mlp is not None:
-            film = self.cond_mlp((rate.log() - LOG_RATE_CENTRE) / LOG_RATE_SPREAD)[:, None, None, None]
-            gain, offset = 1 + film[: self.width], film[self.width :]
+        gain, offset = _gain_and_offset(self.cond_mlp, self.width, rate)
         hidden = self.head(volumes.flatten(0, 1)) * gain + offset
         for block in self.blocks:
             spatial, temporal = cast(Iterable[nn.Conv1d], block.children())
@@ -192,6 +232,22 @@ class _Denoiser(nn.Module):
             mixed = conv2d(frames, temporal.weight[..., None], temporal.bias, padding=(2, 0))
             hidden = (hidden + mixed.transpose(1, 2).reshape(hidden.shape)).relu() * gain + offset
         return self.tail(hidden)
+
+
+class _Steered(SteeredDenoiser):
+    def __init__(self, width: int, blocks: int, conditioned: bool) -> None:
+        super().__init__(width, blocks)
+        self.cond_mlp = _conditioning(16, 2 * width, conditioned)
+
+    def film(self, rate: Tensor) -> Tensor:
+        return torch.stack(_gain_and_offset(self.cond_mlp, self.width, rate))
+
+
+def _gain_and_offset(conditioning: nn.Module | None, width: int, rate: Tensor) -> tuple[Tensor, Tensor]:
+    """Return FiLM's two ``(width, 1, 1, 1)``, which are 1 and 0 without ``conditioning``."""
+    told = (rate.log() - LOG_RATE_CENTRE) / LOG_RATE_SPREAD
+    film = (told.new_zeros(2 * width) if conditioning is None else conditioning(told))[:, None, None, None]
+    return 1 + film[:width], film[width:]
 
 
 class _SpatialDenoiser(nn.Module):

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from flowinfer.runtime.engines.contract import Scaling
 from flowinfer.train.unrolling.example import Example
+from flowinfer.train.unrolling.fused_sense import FusedSense
 from flowinfer.train.unrolling.losses import l1_l2
 from flowinfer.train.unrolling.operators import Problem
 
@@ -44,18 +45,25 @@ class Method(nn.Module):
         """Map the inputs of the model contract, in its order, to its output."""
         return self.output(Problem(*inputs))
 
+    def problem_of(self, example: Example) -> Problem:
+        """Return the example's problem. In training it has the forward model that is faster under autograd."""
+        problem = Problem(**example.inputs)
+        if self.training:
+            problem.sense = FusedSense(problem.ky, problem.weights, problem.maps)
+        return problem
+
     def solve_for_training(self, problem: Problem, example: Example) -> Tensor:
         """Return the images that gradients pass through."""
         return self.solve(problem)
 
     def estimate(self, example: Example) -> Tensor:
         """Return complex ``(V, T, X, Z, Y)``, to compare with the target."""
-        problem = Problem(**example.inputs)
+        problem = self.problem_of(example)
         return problem.as_complex(self.solve_for_training(problem, example))
 
     def self_supervised_loss(self, example: Example) -> Tensor:
         """Return how badly the images from some of the samples predict the others."""
-        images, withheld = self.solve_for_training(Problem(**example.inputs), example), Problem(**example.withheld)
+        images, withheld = self.solve_for_training(self.problem_of(example), example), Problem(**example.withheld)
         return self.kspace_distance(withheld.sense.forward(images), withheld.data)
 
     def kspace_distance(self, kspace: Tensor, target: Tensor) -> Tensor:

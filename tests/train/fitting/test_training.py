@@ -70,7 +70,7 @@ def test_fine_tuning_inherits_the_loss_but_not_its_curriculum(tmp_path):
 
     assert inherited_loss("cmag") == load_recipe("cmag").loss
     assert "frame_step" in inherited_loss("cmag")
-    assert set(inherited_loss("flowmodl")) == {"velocity", "relative", "angle", "depth_decay"}
+    assert set(inherited_loss("flowmodl")) == {"velocity", "relative", "angle", "depth_decay", "flow"}
     assert inherited_loss("jssl") == {}
 
 

@@ -179,9 +179,7 @@ def relative_error(scan, truth, model):
     ("model", "choices"),
     [
         *((name, SLAB) for name in ("clear", "flowmodl", "jssl", "llr")),
-        pytest.param(
-            "clear", SLAB | {"encodings": 2}, marks=pytest.mark.xfail(reason="its error is 0.61 of zero filling's")
-        ),
+        ("clear", SLAB | {"encodings": 2}),
         *(
             (
                 "cmag",

@@ -19,7 +19,7 @@ from flowinfer.train.checkpoints.checkpoint import load_checkpoint
 from flowinfer.train.data.batches import make_example
 from flowinfer.train.models import build_model
 from flowinfer.train.simulation.protocol import Pattern
-from flowinfer.train.unrolling.operators import Problem
+from flowinfer.train.unrolling.operators import Problem, conjugate_gradients
 
 RELEASED = Path(__file__).parents[2] / "released" / "training"
 SMALL_CMAG = {"unrolls": 1, "widths": [4, 4, 4]}
@@ -66,12 +66,28 @@ def test_each_ablation_of_jssl_follows_the_authors_equations(switch, tmp_path):
     [
         *(("jssl", SMALL_JSSL, switch) for switch in ("conditioned", "momentum", "refine_maps")),
         ("flowmodl", {"cascades": 2, "width": 4}, "conditioned"),
+        ("flowmodl", {"cascades": 2, "width": 4, "steered": True}, "conditioned"),
     ],
 )
 def test_an_ablation_starts_from_the_same_other_weights(method, architecture, switch):
     whole, ablated = (seeded(method, architecture | {switch: is_on}).state_dict() for is_on in (True, False))
     others = {name: values for name, values in ablated.items() if "weight_knots" not in name}
     torch.testing.assert_close(others, {name: whole[name] for name in others}, rtol=0, atol=0)
+
+
+def test_flowmodls_single_step_is_the_first_of_conjugate_gradients():
+    problem = Problem(**make_example(small_tile(), "rms", range(4)).inputs)
+    # A new denoiser changes nothing, and lambda starts at 0.05.
+    model, first = seeded("flowmodl", {"cascades": 1, "width": 4, "cg_steps": 1}), problem.first_images()
+    expected = conjugate_gradients(
+        lambda images: problem.sense.normal(images) + 0.05 * images, first, -problem.gradient(first), 1, (1, 2, 3, 4, 5)
+    )
+    torch.testing.assert_close(model.solve(problem), expected)
+
+
+def test_the_shipped_clear_grows_no_stronger_below_its_last_knot():
+    branch = load_checkpoint("clear").model.branches["tzy"]
+    torch.testing.assert_close(branch.alpha(torch.tensor([2.0])), branch.alpha(torch.tensor([9.0])))
 
 
 def test_conventional_pgd_is_one_gradient_step_from_the_denoised_images():
