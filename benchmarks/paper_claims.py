@@ -5,6 +5,7 @@ and the first weights. They are scored on the aorta phantom. The same command ca
 """
 
 import json
+import math
 from contextlib import chdir
 from dataclasses import replace
 from functools import cache
@@ -16,6 +17,7 @@ from claims import CLAIMS, LABELLED, MODELS, OTHER_SITE, SLAB, UNLABELLED, Claim
 from scipy import stats
 
 from flowinfer.runtime.data.readouts import RawScan
+from flowinfer.runtime.errors import FlowError
 from flowinfer.runtime.readers.mrd_hdf5 import write_hdf5
 from flowinfer.runtime.system.atomic import atomic_path
 from flowinfer.train.checkpoints.torch_engine import TorchModel
@@ -63,7 +65,11 @@ def mean_score(name: str, trial: Trial, seed: int, steps: int) -> float:
         if key not in known:
             model = TorchModel(f"{stem}.pt") if name in MODELS else name
             scans = [(case, case.undersampled([rate], trial.pattern, 0)[0][1]) for case in cases(trial.protocol)]
-            known[key] = float(np.mean([case.score(scan, model).scores[trial.score] for case, scan in scans]))
+            try:
+                known[key] = float(np.mean([case.score(scan, model).scores[trial.score] for case, scan in scans]))
+            except FlowError as error:  # The runtime refuses the images of a model that has learned too little.
+                click.echo(f"{stem}, R = {rate}: {error}", err=True)
+                return math.nan
             with atomic_path(record) as partial:
                 partial.write_text(json.dumps(known))
     return float(np.mean([known[key] for key in keys.values()]))
@@ -71,6 +77,8 @@ def mean_score(name: str, trial: Trial, seed: int, steps: int) -> float:
 
 def outcome(gains: np.ndarray) -> str:
     """Judge the gain of each seed's pair by Student's interval for their mean."""
+    if np.isnan(gains).any():
+        return f"Cannot tell: a model gave no result with {np.isnan(gains).sum()} of {len(gains)} seeds"
     margin = stats.t.ppf((1 + CONFIDENCE) / 2, len(gains) - 1) * stats.sem(gains)
     verdict = "Better" if gains.mean() > margin else "Worse" if gains.mean() < -margin else "Cannot tell"
     return f"{verdict}: {gains.mean():+.3f} ± {margin:.3f}"

@@ -30,6 +30,7 @@ def test_an_ablation_differs_in_one_key_and_starts_from_the_same_weights(claim, 
         ([0.2, 0.3, 0.4], "Better: +0.300 ± 0.248"),
         ([0.1, 0.2, 0.3], "Cannot tell: +0.200 ± 0.248"),
         ([-0.2, -0.3, -0.4], "Worse: -0.300 ± 0.248"),
+        ([0.2, np.nan, 0.4], "Cannot tell: a model gave no result with 1 of 3 seeds"),
     ],
 )
 def test_a_gain_counts_only_beyond_its_interval(gains, expected):
