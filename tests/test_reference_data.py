@@ -38,10 +38,10 @@ def test_thorax_with_estimated_maps(test_data):
 @pytest.mark.parametrize(
     ("pattern", "seed"),
     [
-        pytest.param(Pattern.KT_GAUSSIAN, 0, marks=pytest.mark.xfail(reason="the descending aorta is 5.4% too high")),
+        (Pattern.KT_GAUSSIAN, 0),
         (Pattern.KT_GAUSSIAN, 1),
         (Pattern.KT_GAUSSIAN, 2),
-        pytest.param(Pattern.INTERLEAVED, 0, marks=pytest.mark.xfail(reason="the descending aorta is 8.8% too high")),
+        pytest.param(Pattern.INTERLEAVED, 0, marks=pytest.mark.xfail(reason="the descending aorta is 5.7% too high")),
     ],
 )
 def test_in_vivo_peak_flow(pattern, seed, test_data):
