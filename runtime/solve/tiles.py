@@ -10,7 +10,7 @@ MIN_STRIP = 5 * STRIP_HALO
 TILE_BYTES = 2e9
 """This is fixed, and not the free memory, so that a result is the same on every machine."""
 SMALL_TILE_BYTES = 6e8
-MIN_SMALL_TILE_PLANES = 6
+MIN_SMALL_TILE_PLANES = 5
 """Narrower tiles would repeat too much of the work."""
 
 

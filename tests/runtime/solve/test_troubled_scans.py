@@ -72,9 +72,13 @@ def test_a_sample_counts_by_its_repeats():
 @pytest.mark.parametrize("snr", [4, 30])
 @pytest.mark.parametrize(("partitions", "readout"), [(16, 4), (1, 40)])
 def test_the_noise_is_found_without_a_noise_scan(snr, partitions, readout):
-    rng = np.random.default_rng(snr)
-    tile = simulate_tile(Sampling.from_mask(rng.random((2, 8, partitions, 40)) < 0.2), readout, 10, snr, rng)
-    assert noise_variance(tile.samples, tile.sampling) ** 0.5 == pytest.approx(TISSUE_MAGNITUDE / snr, rel=0.12)
+    rng, ratios = np.random.default_rng(snr), []
+    for _ in range(15):
+        tile = simulate_tile(Sampling.from_mask(rng.random((2, 8, partitions, 40)) < 0.2), readout, 10, snr, rng)
+        ratios.append(noise_variance(tile.samples, tile.sampling) ** 0.5 * snr / TISSUE_MAGNITUDE)
+    assert np.median(ratios) == pytest.approx(1, abs=0.08)
+    # A bright body in a small plane leaves signal at the edge of k-space, so single tiles read high, but never low.
+    assert min(ratios) > 0.95
 
 
 @pytest.mark.parametrize(
